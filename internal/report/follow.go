@@ -1,0 +1,79 @@
+package report
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"time"
+)
+
+const (
+	// Hold is how long a speaker keeps a request whose If-None-Match is current, before it
+	// answers 304. A change is answered at once, so followers need not poll fast.
+	Hold = 2 * time.Second
+
+	patience   = 2 * time.Second
+	retryAfter = 300 * time.Millisecond
+	maxBody    = 64 << 20
+)
+
+// Follow calls seen with each new Summary at path, and with an error each time that the speaker
+// stops answering, until ctx ends.
+func Follow(ctx context.Context, speaker netip.AddrPort, path string, seen func(Summary, error)) {
+	// A transport of its own ignores proxy settings, and closes its connection with this call.
+	transport := &http.Transport{DialContext: (&net.Dialer{Timeout: time.Second}).DialContext, DisableCompression: true}
+	defer transport.CloseIdleConnections()
+	client := &http.Client{Transport: transport, Timeout: Hold + patience}
+
+	url, tag, failing := "http://"+speaker.String()+path, "", false
+	for {
+		summary, next, err := fetch(ctx, client, url, tag)
+		if ctx.Err() != nil {
+			return
+		}
+		if (err == nil && next != tag) || (err != nil && !failing) {
+			seen(summary, err)
+		}
+		tag, failing = next, err != nil
+		if failing {
+			select {
+			case <-ctx.Done():
+			case <-time.After(retryAfter):
+			}
+		}
+	}
+}
+
+func fetch(ctx context.Context, client *http.Client, url, tag string) (Summary, string, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return Summary{}, "", err
+	}
+	request.Header.Set("If-None-Match", tag)
+	response, err := client.Do(request)
+	if err != nil {
+		return Summary{}, "", err
+	}
+	defer func() { _ = response.Body.Close() }()
+
+	next := response.Header.Get("ETag")
+	if response.StatusCode == http.StatusNotModified && tag != "" {
+		return Summary{}, tag, nil
+	}
+	if response.StatusCode != http.StatusOK || next == "" {
+		return Summary{}, "", fmt.Errorf("%s did not answer as a speaker: %s", url, response.Status)
+	}
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxBody))
+	if err != nil {
+		return Summary{}, "", fmt.Errorf("reading %s: %w", url, err)
+	}
+	var summary Summary
+	if err := json.Unmarshal(body, &summary); err != nil {
+		return Summary{}, "", fmt.Errorf("reading %s: %w", url, err)
+	}
+	return summary, next, nil
+}

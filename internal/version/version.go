@@ -1,0 +1,5 @@
+// Package version holds the release name that the build stamps into every program.
+package version
+
+// Version is set with -ldflags -X.
+var Version = "dev"
