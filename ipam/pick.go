@@ -1,0 +1,153 @@
+package ipam
+
+import (
+	"math/big"
+	"net/netip"
+	"slices"
+)
+
+const maxListed = 64
+
+// Pick answers a request with an address and its subnet, or with an *Error. It changes nothing:
+// the caller Holds the address once it uses it.
+//
+// Without a requested address the answer is the first of: the preferred address; the lowest
+// address, not recently freed, of the first subnet that has one; the address freed longest ago.
+//
+// hasNode reports whether a node can serve a subnet as the request's type. Nil means that all can
+// be served. It is asked only about subnets that suit the request, and once at most about each.
+func (a *Allocator) Pick(r Request, hasNode func(*Subnet) bool) (netip.Addr, *Subnet, error) {
+	p := picker{Allocator: a, request: r, hasNode: hasNode, asked: map[*Subnet]bool{}}
+	if addr, s := p.pick(); s != nil {
+		return addr, s, nil
+	}
+	return netip.Addr{}, nil, p.refusal()
+}
+
+type picker struct {
+	*Allocator
+	request Request
+	hasNode func(*Subnet) bool
+	asked   map[*Subnet]bool
+}
+
+func (p *picker) eligible(s *Subnet) bool {
+	if !p.request.suits(s) {
+		return false
+	}
+	answer, known := p.asked[s]
+	if !known {
+		answer = p.hasNode == nil || p.hasNode(s)
+		p.asked[s] = answer
+	}
+	return answer
+}
+
+// offering returns the subnet from which the request can have addr, or nil.
+func (p *picker) offering(addr netip.Addr) *Subnet {
+	s := p.pool.lookup(addr, p.request.Reserved)
+	if s == nil || FamilyOf(addr) != p.request.Family || len(p.holders[addr]) > 0 || !p.eligible(s) {
+		return nil
+	}
+	return s
+}
+
+func (p *picker) pick() (netip.Addr, *Subnet) {
+	r := &p.request
+	if r.Address.IsValid() {
+		return r.Address, p.offering(r.Address)
+	}
+	if s := p.offering(r.Preferred); s != nil {
+		return r.Preferred, s
+	}
+	for _, st := range p.open[r.Family] {
+		if p.eligible(st.subnet) {
+			return st.fresh[0].First, st.subnet
+		}
+	}
+	for e := p.freed.Front(); e != nil; e = e.Next() {
+		addr, _ := e.Value.(netip.Addr)
+		if s := p.offering(addr); s != nil {
+			return addr, s
+		}
+	}
+	return netip.Addr{}, nil
+}
+
+// refusal explains why pick found nothing.
+func (p *picker) refusal() *Error {
+	r := &p.request
+	e := &Error{Request: *r, MoreFree: new(big.Int)}
+	if r.Address.IsValid() {
+		e.Why, e.Holder = p.objection(r.Address)
+	}
+	furthest, served := -1, false
+	var free []set
+	for _, s := range p.pool.subnets {
+		furthest = max(furthest, r.passed(s))
+		if !p.eligible(s) {
+			continue
+		}
+		served = true
+		if st := p.stocks[stockKey{s, r.Family}]; st != nil && len(st.free) > 0 {
+			free = append(free, st.free)
+		}
+	}
+	switch {
+	case furthest < 0:
+		e.Cause, e.VLANErrors = NoSubnets, p.vlanErrors()
+	case furthest < len(filters):
+		e.Cause, e.VLANErrors = filters[furthest].cause, p.vlanErrors()
+	case !served:
+		e.Cause = NoNodes
+	case len(free) > 0:
+		e.Cause = Unavailable
+		e.Free, e.MoreFree = sample(free)
+	case r.Address.IsValid():
+		e.Cause, e.VLANErrors = Exhausted, p.vlanErrors()
+	default:
+		e.Cause = Exhausted
+	}
+	return e
+}
+
+func (p *picker) objection(addr netip.Addr) (why Cause, holder string) {
+	s := p.pool.Find(addr, p.request.Reserved)
+	switch {
+	case s == nil:
+		return NotInPool, ""
+	case !p.request.suits(s):
+		return p.request.Mismatch(s), ""
+	case FamilyOf(addr) != p.request.Family:
+		return WrongFamily, ""
+	case !p.eligible(s):
+		return NoNodes, ""
+	}
+	return Held, p.holders[addr][0]
+}
+
+func (p *picker) vlanErrors() []VLANError {
+	r := &p.request
+	var matching []VLANError
+	for _, e := range p.pool.vlanErrors {
+		if (r.Type == "" || r.Type == e.Type) && (r.Zone == "" || r.Zone == e.Zone) && (r.VLAN == "" || r.VLAN == e.VLAN) {
+			matching = append(matching, e)
+		}
+	}
+	return matching
+}
+
+// sample returns the first addresses of the sets, sorted as strings, and the number of the rest.
+func sample(sets []set) (listed []string, more *big.Int) {
+	more = new(big.Int)
+	for _, s := range sets {
+		more.Add(more, s.size())
+		for _, r := range s[:min(len(s), maxListed)] {
+			for addr := r.First; r.Contains(addr) && len(listed) < maxListed; addr = addr.Next() {
+				listed = append(listed, addr.String())
+			}
+		}
+	}
+	slices.Sort(listed)
+	return listed, more.Sub(more, big.NewInt(int64(len(listed))))
+}
