@@ -1,0 +1,113 @@
+package deployment
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+)
+
+// Repair returns a copy of live in the given shape. What belongs to the user stays: replicas,
+// added tolerations, and added labels and annotations, among them that of a rollout restart.
+func Repair(live *appsv1.Deployment, shape Shape) *appsv1.Deployment {
+	vip, owner, _ := Identify(live)
+	wanted, repaired := Wanted(vip, owner, shape), live.DeepCopy()
+	repaired.Labels = overlay(live.Labels, wanted.Labels)
+	repaired.Annotations = overlay(live.Annotations, wanted.Annotations)
+
+	spec := wanted.Spec
+	spec.Replicas, spec.Selector = repaired.Spec.Replicas, repaired.Spec.Selector
+	spec.Template.Labels = overlay(live.Spec.Template.Labels, spec.Template.Labels)
+	spec.Template.Annotations = repaired.Spec.Template.Annotations
+	spec.Template.Spec.Tolerations = Tolerations(live, shape.Settings)
+	repaired.Spec = spec
+	return repaired
+}
+
+// Tolerations returns those that live's pods have under the settings: the user's and ours, in
+// the order that they have now, as a new order would roll the pods. live may be nil.
+func Tolerations(live *appsv1.Deployment, settings Settings) []corev1.Toleration {
+	ours := settings.tolerations()
+	if live == nil {
+		return ours
+	}
+	has := func(list []corev1.Toleration, t corev1.Toleration) bool {
+		return slices.ContainsFunc(list, func(other corev1.Toleration) bool { return reflect.DeepEqual(t, other) })
+	}
+	before, _ := ShapeOf(live)
+	all := slices.DeleteFunc(slices.Clone(live.Spec.Template.Spec.Tolerations), func(t corev1.Toleration) bool {
+		return has(before.Settings.Tolerations, t) && !has(ours, t)
+	})
+	for _, t := range ours {
+		if !has(all, t) {
+			all = append(all, t)
+		}
+	}
+	return all
+}
+
+func overlay(base, top map[string]string) map[string]string {
+	all := make(map[string]string, len(base)+len(top))
+	maps.Copy(all, base)
+	maps.Copy(all, top)
+	return all
+}
+
+// Equal reports whether writing one Deployment over the other would change nothing.
+func Equal(a, b *appsv1.Deployment) bool {
+	return maps.Equal(a.Labels, b.Labels) && maps.Equal(a.Annotations, b.Annotations) && equality.Semantic.DeepEqual(a.Spec, b.Spec)
+}
+
+// Difference is one field of a Deployment that a repair would change.
+type Difference struct {
+	// Path is such as spec.template.spec.containers[0].image.
+	Path string
+	// Wanted and Actual are JSON; null stands for an absent field.
+	Wanted, Actual json.RawMessage
+}
+
+// Drift lists where a Deployment departs from the Shape stored on it. It returns false if that
+// cannot be told, because IBM or another release of keeplb made the Deployment.
+func Drift(live *appsv1.Deployment) ([]Difference, bool) {
+	shape, ok := ShapeOf(live)
+	if !ok || !shape.Reproducible() {
+		return nil, false
+	}
+	wanted := Repair(live, shape)
+	return append(compare("metadata.labels", plain(wanted.Labels), plain(live.Labels)),
+		compare("spec", plain(wanted.Spec), plain(live.Spec))...), true
+}
+
+// plain turns a value into maps and slices.
+func plain(value any) (out any) {
+	_ = json.Unmarshal([]byte(encode(value)), &out) // it was encoded just now
+	return out
+}
+
+func compare(path string, wanted, actual any) []Difference {
+	var found []Difference
+	wantedMap, isMap := wanted.(map[string]any)
+	actualMap, bothMaps := actual.(map[string]any)
+	wantedList, _ := wanted.([]any)
+	actualList, _ := actual.([]any)
+	switch {
+	case isMap && bothMaps:
+		keys := slices.AppendSeq(slices.Collect(maps.Keys(wantedMap)), maps.Keys(actualMap))
+		slices.Sort(keys)
+		for _, key := range slices.Compact(keys) {
+			found = append(found, compare(path+"."+key, wantedMap[key], actualMap[key])...)
+		}
+	case len(wantedList) > 0 && len(wantedList) == len(actualList):
+		for i := range wantedList {
+			found = append(found, compare(fmt.Sprintf("%s[%d]", path, i), wantedList[i], actualList[i])...)
+		}
+	case !reflect.DeepEqual(wanted, actual):
+		found = append(found, Difference{path, json.RawMessage(encode(wanted)), json.RawMessage(encode(actual))})
+	}
+	return found
+}
