@@ -1,0 +1,11 @@
+# Shared by the scripts in this folder. They run from the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Downloads and base images outlive `make clean` and are shared between clones.
+cache=${KEEPLB_CACHE:-${XDG_CACHE_HOME:-~/.cache}/keeplb}
+[[ :$PATH: == *:/usr/sbin:* ]] || PATH=$PATH:/usr/sbin:/sbin
+
+say() { echo "$*" >&2; }
+die() { say "${0##*/}: $*"; exit 1; }
+have() { command -v "$1" >/dev/null; }
