@@ -1,0 +1,80 @@
+{{- if .Values.cleanup.enabled }}
+{{- /* Helm deletes hooks only when all have succeeded, so the account outlasts the Job. */}}
+{{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- $cluster := dict "component" "cleanup" "kind" "ClusterRole" "annotations" $hook }}
+{{- $own := dict "component" "cleanup" "kind" "Role" "namespace" "ibm-system" "annotations" $hook }}
+{{- $job := dict "component" "cleanup" "namespace" "ibm-system" "annotations" (merge (dict "helm.sh/hook-weight" "1") $hook) -}}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "keeplb.metadata" $own }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "keeplb.metadata" $cluster }}
+rules:
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, patch, update]
+  - apiGroups: [""]
+    resources: [services/status]
+    verbs: [get, patch, update]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+---
+{{ include "keeplb.binding" $cluster }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "keeplb.metadata" $own }}
+rules:
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, update, patch, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, delete]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, delete]
+---
+{{ include "keeplb.binding" $own }}
+---
+apiVersion: batch/v1
+kind: Job
+{{ include "keeplb.metadata" $job }}
+spec:
+  backoffLimit: 2
+  template:
+    metadata:
+      labels:
+        {{- include "keeplb.labels" "cleanup" | nindent 8 }}
+    spec:
+      serviceAccountName: keeplb-cleanup
+      {{- with .Values.priorityClass.name }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- include "keeplb.pullSecrets" . }}
+      enableServiceLinks: false
+      # A failed pod stays, with the log that says why.
+      restartPolicy: Never
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux") (.Values.controller.nodeSelector | default dict) | toYaml | nindent 8 }}
+      {{- with .Values.controller.tolerations }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: cleanup
+          {{- include "keeplb.image" . | nindent 10 }}
+          command: [keeplb, cleanup]
+          {{- with .Values.controller.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "keeplb.unprivileged" . | nindent 10 }}
+{{- end }}

@@ -1,0 +1,69 @@
+{{- $cluster := dict "component" "controller" "kind" "ClusterRole" }}
+{{- $own := dict "component" "controller" "kind" "Role" "namespace" "ibm-system" }}
+{{- $system := dict "component" "controller" "kind" "Role" "namespace" "kube-system" -}}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "keeplb.metadata" $own }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "keeplb.metadata" $cluster }}
+rules:
+  - apiGroups: [""]
+    resources: [services, nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [services, services/status]
+    verbs: [patch, update]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [get]
+---
+{{ include "keeplb.binding" $cluster }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "keeplb.metadata" $own }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, delete]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [list, watch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, update, patch, delete]
+  # RBAC cannot limit create to one name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [keeplb-controller]
+    verbs: [get, update]
+---
+{{ include "keeplb.binding" $own }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "keeplb.metadata" $system }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [ibm-cloud-provider-vlan-ip-config]
+    verbs: [get, list, watch]
+---
+{{ include "keeplb.binding" $system }}

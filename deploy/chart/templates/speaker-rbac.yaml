@@ -1,0 +1,31 @@
+{{- $cluster := dict "component" "speaker" "kind" "ClusterRole" }}
+{{- $own := dict "component" "speaker" "kind" "Role" "namespace" "ibm-system" -}}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "keeplb.metadata" $own }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "keeplb.metadata" $cluster }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+{{ include "keeplb.binding" $cluster }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "keeplb.metadata" $own }}
+rules:
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list, watch]
+---
+{{ include "keeplb.binding" $own }}

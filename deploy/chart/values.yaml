@@ -1,0 +1,73 @@
+# Every object goes to the namespace ibm-system, whatever the release's namespace is.
+# Create it first: kubectl apply -f deploy/namespace.yaml
+
+# The addresses to hand out: single addresses, a-b ranges and CIDRs, as one string or a list.
+addresses: []
+# Subnets with more settings, as docs/pools.md describes them. Both values go into the ConfigMap
+# keeplb-subnets, which stays when keeplb is uninstalled.
+subnets: []
+
+# The image of all pods, election pods included.
+image: keeplb.local/keeplb:0.1.0
+imagePullPolicy: IfNotPresent
+# Names of Secrets in ibm-system.
+imagePullSecrets: []
+
+priorityClass:
+  # Without create, name is an existing class, or empty for none.
+  create: true
+  name: keeplb-critical
+  value: 900000000
+
+# The values of spec.loadBalancerClass to serve; "none" stands for Services without one.
+classes: [none, keeplb.io/keeplb]
+# A label selector that narrows those Services further.
+serviceSelector: ""
+# The forwarding mode of Services that name none: nodeport, pod, direct or service-proxy.
+defaultForwarding: nodeport
+# Use nodes that have the label node.kubernetes.io/exclude-from-external-load-balancers, which
+# kubeadm puts on control-plane nodes.
+ignoreExcludeLabel: false
+# debug, info, warn or error.
+logLevel: info
+
+election:
+  # Send VRRP to each candidate node, for networks that filter multicast.
+  unicast: false
+  # In addition to those for dedicated=edge and dedicated=gateway.
+  tolerations: []
+
+controller:
+  replicas: 2
+  port: 9461
+  nodeSelector: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    - {key: dedicated, value: edge}
+    - {key: dedicated, value: gateway}
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+
+speaker:
+  # Opened on each node's primary address.
+  port: 9460
+  # The bits of the packet and connection marks that keeplb may use.
+  markMask: "0x7f"
+  # auto follows the host; or nft, or legacy.
+  iptablesBackend: auto
+  # Set no CPU limit: a throttled speaker delays failover.
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+
+cleanup:
+  # Before helm uninstall removes keeplb, take down every load balancer and clean the nodes.
+  enabled: true
+
+# These two need the Prometheus Operator. Set labels to what your Prometheus selects.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}

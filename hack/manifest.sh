@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Renders deploy/keeplb.yaml and deploy/cleanup.yaml from the chart.
+# With --check it writes nothing, and fails if either is out of date.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+case "$*" in
+  "" | --check) ;;
+  *) echo "usage: $0 [--check]" >&2; exit 2 ;;
+esac
+
+# Drops what only Helm understands, and the blank lines in which its versions differ.
+render() {
+  echo "# Generated from deploy/chart by hack/manifest.sh. Do not edit."
+  helm template keeplb deploy/chart "$@" |
+    sed -e '/^# Source: /d' -e '/^ *$/d' -e '/^  annotations:$/{N;/helm\.sh\/hook/d;}' -e '/^    helm\.sh\/hook/d'
+}
+
+out=$(mktemp -d)
+trap 'rm -rf "$out"' EXIT
+render --set cleanup.enabled=false >"$out/keeplb.yaml"
+# No priority class, so that the Job also starts when keeplb.yaml is already deleted.
+render --show-only templates/cleanup.yaml --set priorityClass.create=false,priorityClass.name= >"$out/cleanup.yaml"
+
+for file in keeplb.yaml cleanup.yaml; do
+  if [[ $# -eq 0 ]]; then
+    cp "$out/$file" "deploy/$file"
+  elif ! diff -u "deploy/$file" "$out/$file"; then
+    echo "deploy/$file differs from the chart: run hack/manifest.sh" >&2
+    exit 1
+  fi
+done
