@@ -3,10 +3,10 @@ set -euo pipefail
 shopt -s nullglob
 cd "{{.Home}}"
 
-# First, so that no mount below reaches the host.
-mount --make-rprivate /
-mount -t proc proc /proc
-mount -t tmpfs -o mode=755 tmpfs /run
+# First, so that no mount below reaches the host. Without -n, mount would write to the host's /run.
+mount -n --make-rprivate /
+mount -n -t proc proc /proc
+mount -n -t tmpfs -o mode=755 tmpfs /run
 for dir in lib log; do
   mkdir -p "var/$dir"
   mount --bind "var/$dir" "/var/$dir"

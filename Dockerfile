@@ -1,0 +1,16 @@
+# `make image` builds the Go programs into dist/linux-<arch>/ first.
+ARG BASE=debian:trixie-slim
+
+FROM ${BASE} AS packages
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends keepalived iptables netbase
+COPY hack/image-root.sh /
+RUN bash /image-root.sh /image
+
+FROM scratch
+COPY --from=packages /image /
+LABEL org.opencontainers.image.title=keeplb
+ENV PATH=/usr/local/bin:/usr/sbin
+COPY LICENSE /usr/share/doc/keeplb/LICENSE
+ARG TARGETARCH
+COPY dist/linux-${TARGETARCH}/keeplb dist/linux-${TARGETARCH}/keeplb-vrrp /usr/local/bin/

@@ -1,0 +1,41 @@
+VERSION ?= 0.1.0
+IMAGE ?= keeplb.local/keeplb:$(VERSION)
+export VERSION IMAGE
+
+.PHONY: build image push unit e2e test lint lab demo clean
+# The lab's tests measure real traffic, and must not compete with a build.
+.NOTPARALLEL:
+
+# The programs, in dist/.
+build:
+	hack/build.sh dist ./cmd/...
+
+# dist/keeplb.tar
+image:
+	hack/image.sh build
+
+push: image
+	hack/image.sh push
+
+# Tests that need the lab carry the build tag e2e.
+unit:
+	go test -race ./...
+
+e2e: image
+	go test -tags e2e -count=1 -v -timeout 40m ./e2e
+
+test: unit e2e
+
+lint:
+	hack/lint.sh
+
+# dist/lab, which drives a lab by hand.
+lab:
+	go build -o dist/lab ./e2e/cmd/lab
+
+# KEEP=1 leaves the cluster up.
+demo: image lab
+	go run ./e2e/cmd/demo $(if $(filter-out 0,$(KEEP)),-keep)
+
+clean:
+	rm -rf dist

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# image-root.sh FOLDER: runs inside the Dockerfile's first stage, and fills FOLDER with keepalived, iptables,
+# the libraries that they load, and those packages' licences. The image has no shell or package manager.
+set -euo pipefail
+root=$1
+
+keepalived --version 2>&1 | grep '^Keepalived v2\.3\.' || {
+  echo "the base image must provide keepalived 2.3: other versions elect differently" >&2
+  exit 1
+}
+
+programs=(/usr/sbin/keepalived /usr/sbin/xtables-{nft,legacy}-multi)
+extensions=(/usr/lib/*/xtables/*.so)
+mapfile -t libraries < <(ldd "${programs[@]}" "${extensions[@]}" | grep -oP '/\S+(?= \(0x)' | sort -u)
+
+mkdir -p "$root"/{etc,run,var,usr/local/bin,usr/share,var/lib/dpkg/status.d}
+mkdir -m 1777 "$root/tmp"
+ln -s ../run "$root/var/run"
+cp --archive /bin /sbin /lib* "$root" # links into /usr
+mkdir "$root/usr/bin"
+
+# copy FILE: with every link on the way to it.
+copied=()
+copy() {
+  local file
+  file=$(realpath "$(dirname "$1")")/$(basename "$1")
+  cp --archive --parents "$file" "$root"
+  if [[ -L $file ]]; then
+    copy "$(cd "$(dirname "$file")" && realpath --no-symlinks "$(readlink "$file")")"
+  else
+    copied+=("$file")
+  fi
+}
+for file in "${programs[@]}" "${extensions[@]}" "${libraries[@]}" /usr/sbin/ip{,6}tables-{nft,legacy}{,-save,-restore} \
+  /etc/{protocols,services,os-release,keepalived/keepalived.config-opts}; do
+  copy "$file"
+done
+echo 'root:x:0:0:root:/:/sbin/nologin' >"$root/etc/passwd"
+echo 'root:x:0:' >"$root/etc/group"
+
+cp --archive /usr/share/common-licenses "$root/usr/share"
+for package in $(dpkg-query --search "${copied[@]}" | cut -d: -f1 | sort -u); do
+  install -D -m 644 "/usr/share/doc/$package/copyright" "$root/usr/share/doc/$package/copyright"
+  # Vulnerability scanners read the versions here.
+  dpkg-query --status "$package" >"$root/var/lib/dpkg/status.d/$package"
+done
