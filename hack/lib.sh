@@ -8,4 +8,4 @@ cache=${KEEPLB_CACHE:-${XDG_CACHE_HOME:-~/.cache}/keeplb}
 
 say() { echo "$*" >&2; }
 die() { say "${0##*/}: $*"; exit 1; }
-have() { command -v "$1" >/dev/null; }
+have() { [[ -x $(command -v "$1") ]]; }

@@ -4,6 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+PATH=$(hack/tools.sh helm)
+
 case "$*" in
   "" | --check) ;;
   *) echo "usage: $0 [--check]" >&2; exit 2 ;;

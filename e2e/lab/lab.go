@@ -92,6 +92,10 @@ func Up(ctx context.Context, opts Options) (*Lab, error) {
 		return nil, err
 	}
 	if err := l.start(ctx, cmp.Or(opts.Progress, io.Discard)); err != nil {
+		// What a cancelled step was waiting for is of no interest.
+		if errors.Is(ctx.Err(), context.Canceled) {
+			err = context.Cause(ctx)
+		}
 		return nil, errors.Join(err, l.Down())
 	}
 	return l, nil

@@ -31,8 +31,9 @@ func identify(pid int) (identity, error) {
 	}
 	// The command's name, in parentheses, can hold anything. See proc_pid_stat(5) for the fields after it.
 	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	state, started := fields[0], fields[19]
-	if state == "Z" || state == "X" {
+	state, threads, started := fields[0], fields[17], fields[19]
+	// The first thread shows as a zombie while the others still run.
+	if state == "X" || state == "Z" && threads == "1" {
 		return identity{}, os.ErrProcessDone
 	}
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")

@@ -33,7 +33,7 @@ const usage = `Usage: lab COMMAND
 
 The variable LAB names the lab, to run more than one.`
 
-var errUsage = errors.New(usage)
+var errUsage = errors.New("bad usage")
 
 func main() {
 	switch err := run(context.Background(), os.Args[1:]); {
