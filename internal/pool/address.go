@@ -43,7 +43,7 @@ func parseWords(at place, text string) ([]entry, *fault) {
 	var entries []entry
 	for _, word := range strings.Fields(slash.ReplaceAllString(dash.ReplaceAllString(text, "-"), "/")) {
 		r, f := parseRange(word)
-		if f == nil && !(usable(r.First) && usable(r.Last)) {
+		if f == nil && (!usable(r.First) || !usable(r.Last)) {
 			f = &fault{value: word, text: "has loopback, multicast, link-local or unspecified addresses", fix: "List addresses of the network that the nodes are on"}
 		}
 		if f != nil {
@@ -56,7 +56,7 @@ func parseWords(at place, text string) ([]entry, *fault) {
 }
 
 func usable(addr netip.Addr) bool {
-	return addr.IsGlobalUnicast() && !addr.Is4In6() && !(addr.Is4() && addr.As4()[0] == 0)
+	return addr.IsGlobalUnicast() && !addr.Is4In6() && (addr.Is6() || addr.As4()[0] != 0)
 }
 
 func parseRange(text string) (ipam.Range, *fault) {

@@ -124,7 +124,7 @@ func readIsPublic(o object) (ipam.Type, *fault) {
 }
 
 func (r *ibmReader) subnet(v value, s ipam.Subnet) *fault {
-	o, objectFault := r.object(v, "id", "is_public", "cidr", "ips")
+	o, objectFault := r.object(v, "ips", "id", "is_public", "cidr")
 	d := &draft{Subnet: s, report: r.report, place: v.place}
 	d.ID = r.subnetID(o.get("id"))
 	d.CIDRs = r.cidr(o.get("cidr"))
@@ -207,6 +207,9 @@ func (r *ibmReader) reserved(items []value) {
 		kind, typeFault := readIsPublic(o)
 		if r.skip("entry", cmp.Or(objectFault, locationFault, typeFault)) {
 			continue
+		}
+		if o.get("ip").node == nil {
+			r.skip("entry", item.fault("has no ip", "Add it"))
 		}
 		id := r.subnetID(o.get("subnet_id"))
 		for _, e := range r.addresses(o.get("ip")) {

@@ -147,7 +147,7 @@ func (r subnetReader) folded(v value) *fault {
 
 func outsideCIDR(d *draft, e entry) *fault {
 	for _, cidr := range d.CIDRs {
-		if cidr.Addr().Is4() == e.First.Is4() && !(cidr.Contains(e.First) && cidr.Contains(e.Last)) {
+		if cidr.Addr().Is4() == e.First.Is4() && (!cidr.Contains(e.First) || !cidr.Contains(e.Last)) {
 			return &fault{e.place, e.text, "is not within the cidr " + cidr.String(),
 				"Correct one of them, or give only the gateway if these addresses are routed to the segment"}
 		}

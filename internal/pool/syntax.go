@@ -131,7 +131,10 @@ func parseDocuments(text string) ([]*yaml.Node, *fault) {
 	}
 }
 
-var stringOrComment = regexp.MustCompile(`"(?:[^"\\\n]|\\.)*"?|(?://|#).*|/\*(?s:.*?)(?:\*/|$)`)
+var (
+	stringOrComment = regexp.MustCompile(`"(?:[^"\\\n]|\\.)*"?|(?://|#).*|/\*(?s:.*?)(?:\*/|$)`)
+	trailingComma   = regexp.MustCompile(`,\s*[\]}]$`)
+)
 
 // parseJSON returns the same kind of tree as parseYAML, so that both formats share their readers.
 func parseJSON(text string) (*yaml.Node, *fault) {
@@ -148,7 +151,11 @@ func parseJSON(text string) (*yaml.Node, *fault) {
 	var syntax *json.SyntaxError
 	if err := json.Unmarshal([]byte(text), new(json.RawMessage)); errors.As(err, &syntax) {
 		line := 1 + strings.Count(strings.TrimRight(text[:syntax.Offset], " \t\n"), "\n")
-		return nil, &fault{place: place{line: line}, text: "is not valid JSON: " + err.Error(), fix: "Check the commas, brackets and quotes up to there"}
+		fix := "Check the commas, brackets and quotes up to there"
+		if trailingComma.MatchString(text[:syntax.Offset]) {
+			fix = "Remove the comma before that bracket"
+		}
+		return nil, &fault{place: place{line: line}, text: "is not valid JSON: " + err.Error(), fix: fix}
 	}
 	p := jsonParser{Decoder: json.NewDecoder(strings.NewReader(text)), text: text, line: 1}
 	p.UseNumber()
@@ -194,7 +201,7 @@ func (p *jsonParser) value(depth int) (*yaml.Node, *fault) {
 	case json.Delim('{'):
 		n.Kind = yaml.MappingNode
 	default:
-		if _, isNumber := token.(json.Number); isNumber && strings.ContainsAny(n.Value, ".eE") {
+		if _, isNumber := token.(json.Number); isNumber {
 			n.Tag = "!!float"
 		}
 		return n, nil

@@ -106,7 +106,7 @@ func (v value) label() (string, *fault) {
 	switch {
 	case text == "":
 		return "", f
-	case v.node.Tag == "!!float":
+	case v.node.Tag == "!!float" && strings.ContainsAny(text, ".eE"):
 		return "", v.fault("is a number with a fraction or exponent", "Write it in quotes, exactly as it is meant")
 	case len(validation.IsValidLabelValue(text)) > 0:
 		return "", v.fault("is not a label value", "Use up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end")
