@@ -1,15 +1,13 @@
 #!/usr/bin/env bash
 # Renders deploy/keeplb.yaml and deploy/cleanup.yaml from the chart.
 # With --check it writes nothing, and fails if either is out of date.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-
-PATH=$(hack/tools.sh helm)
+source "$(dirname "$0")/lib.sh"
 
 case "$*" in
   "" | --check) ;;
-  *) echo "usage: $0 [--check]" >&2; exit 2 ;;
+  *) die "the only option is --check" ;;
 esac
+PATH=$(hack/tools.sh helm)
 
 # Drops what only Helm understands, and the blank lines in which its versions differ.
 render() {
@@ -28,7 +26,6 @@ for file in keeplb.yaml cleanup.yaml; do
   if [[ $# -eq 0 ]]; then
     cp "$out/$file" "deploy/$file"
   elif ! diff -u "deploy/$file" "$out/$file"; then
-    echo "deploy/$file differs from the chart: run hack/manifest.sh" >&2
-    exit 1
+    die "deploy/$file differs from the chart: run hack/manifest.sh"
   fi
 done

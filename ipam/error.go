@@ -74,17 +74,16 @@ func (e *Error) cause() string {
 	if r.Subnet != "" {
 		subnet += fmt.Sprintf(" named %.64q", r.Subnet)
 	}
-	switch e.Cause {
-	case NoSubnets:
+	switch {
+	case e.Cause == NoSubnets:
 		return "there is no subnet"
-	case UnknownSubnet:
+	case e.Cause == UnknownSubnet:
 		return fmt.Sprintf("no subnet has the name or id %.64q", r.Subnet)
-	case WrongReservation, WrongType:
-		if e.Cause == WrongReservation && !r.Reserved {
-			return "every " + subnet + " is reserved for ingress controllers"
-		}
+	case e.Cause == WrongReservation && !r.Reserved:
+		return "every " + subnet + " is reserved for ingress controllers"
+	case e.Cause == WrongReservation || e.Cause == WrongType:
 		return "there is no " + subnet
-	case WrongZone:
+	case e.Cause == WrongZone:
 		return fmt.Sprintf("no %s is in zone %.64q", subnet, r.Zone)
 	}
 	if r.Zone != "" {

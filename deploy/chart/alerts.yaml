@@ -1,0 +1,102 @@
+# A Prometheus rule file, and the body of the chart's PrometheusRule. Gauges of the controller are
+# aggregated, so that an alert keeps its identity when another pod becomes the leader.
+groups:
+  - name: keeplb
+    rules:
+      - alert: KeeplbNoHolder
+        expr: max by (vip) (keeplb_load_balancer_holders) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No node holds {{ $labels.vip }}.
+          description: The condition keeplb.io/Ready of its Service gives the cause and the fix.
+
+      - alert: KeeplbTwoHolders
+        expr: max by (vip) (keeplb_load_balancer_holders) > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Several nodes hold {{ $labels.vip }}.
+          description: They do not hear each other. Allow VRRP (IP protocol 112) between them, or use unicast elections.
+
+      - alert: KeeplbNoStandby
+        # With one candidate node, no standby is possible.
+        expr: |
+          max by (vip) (keeplb_load_balancer_standbys) == 0
+          and max by (vip) (keeplb_load_balancer_candidates) > 1
+          and max by (vip) (keeplb_load_balancer_holders) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No node is ready to take over {{ $labels.vip }}.
+          description: See why the second pod of its Deployment in ibm-system is not ready.
+
+      - alert: KeeplbSpeakerMissing
+        expr: max by (node) (keeplb_speaker_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The speaker on {{ $labels.node }} does not answer.
+          description: Check its pod, and that the controller may reach the speaker's port on that node.
+
+      - alert: KeeplbFlapping
+        expr: round(sum by (vip) (increase(keeplb_takeovers_total[15m]))) >= 4
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.vip }} has moved {{ $value }} times in 15 minutes."
+          description: Look for packet loss between its nodes, and for nodes that are short of CPU.
+
+      - alert: KeeplbNoMembers
+        # Every speaker reports every listener, but clients get what the holder sees.
+        expr: |
+          max by (vip, service, listener) (
+            keeplb_listener_members{state="up"} and on (vip, node) keeplb_holder == 1
+          ) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }} has no member for {{ $labels.listener }} on {{ $labels.vip }}."
+          description: Check that the Service has ready pods, and that its member nodes are up.
+
+      - alert: KeeplbPoolNearlyFull
+        # A subnet of fewer than five addresses is usually meant to be full.
+        expr: |
+          max by (subnet) (keeplb_subnet_addresses{state="used"})
+          / (sum by (subnet) (max by (subnet, state) (keeplb_subnet_addresses)) >= 5) >= 0.8
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Subnet {{ $labels.subnet }} is {{ $value | humanizePercentage }} full.
+          description: Add addresses, or delete LoadBalancer Services that are not in use.
+
+      - alert: KeeplbServicePending
+        expr: max by (reason) (keeplb_services_pending) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Services waiting for an address ({{ $labels.reason }}): {{ $value }}."
+          description: The condition keeplb.io/Ready of each gives the cause and the fix.
+
+      - alert: KeeplbBadPool
+        expr: max by (configmap) (keeplb_pool_problems) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: ConfigMap {{ $labels.configmap }} has mistakes.
+          description: Its events give the line and the fix of each.
+
+      - alert: KeeplbRepeatedDrift
+        expr: round(sum by (node, kind) (increase(keeplb_drift_repairs_total[30m]))) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Something on {{ $labels.node }} keeps changing keeplb's {{ $labels.kind }}.
+          description: Look for a firewall or network manager that resets what it did not create.
+
+      - alert: KeeplbNoController
+        # Without a leader, the gauges behind most other alerts are missing.
+        expr: absent(keeplb_controller_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No keeplb controller is leading, or none is scraped.
+          description: Traffic and failover go on, but changes to Services wait. Check the Deployment keeplb-controller.

@@ -1,0 +1,192 @@
+# For promtool test rules. Each alert is checked while it must be silent, then when it must fire.
+rule_files: [../chart/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: KeeplbNoHolder, a short gap is no outage
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.1"}', values: 1 0x20}
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.2"}', values: 1 1 0 1x20}
+    alert_rule_test:
+      - {alertname: KeeplbNoHolder, eval_time: 1m}
+      - alertname: KeeplbNoHolder
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {vip: 192.0.2.1, severity: critical}
+            exp_annotations:
+              summary: "No node holds 192.0.2.1."
+              description: The condition keeplb.io/Ready of its Service gives the cause and the fix.
+
+  - name: KeeplbTwoHolders, two leaders are not two holders
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.1"}', values: 2x20}
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.2",pod="a"}', values: 1x20}
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.2",pod="b"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: KeeplbTwoHolders, eval_time: 0m}
+      - alertname: KeeplbTwoHolders
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {vip: 192.0.2.1, severity: critical}
+            exp_annotations:
+              summary: "Several nodes hold 192.0.2.1."
+              description: They do not hear each other. Allow VRRP (IP protocol 112) between them, or use unicast elections.
+
+  - name: KeeplbNoStandby, only where one is possible
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.1"}', values: 1x20}
+      - {series: 'keeplb_load_balancer_standbys{vip="192.0.2.1"}', values: 0x20}
+      - {series: 'keeplb_load_balancer_candidates{vip="192.0.2.1"}', values: 2x20}
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.2"}', values: 1x20}
+      - {series: 'keeplb_load_balancer_standbys{vip="192.0.2.2"}', values: 0x20}
+      - {series: 'keeplb_load_balancer_candidates{vip="192.0.2.2"}', values: 1x20}
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.3"}', values: 1x20}
+      - {series: 'keeplb_load_balancer_standbys{vip="192.0.2.3"}', values: 1x20}
+      - {series: 'keeplb_load_balancer_candidates{vip="192.0.2.3"}', values: 2x20}
+      - {series: 'keeplb_load_balancer_holders{vip="192.0.2.4"}', values: 0x20}
+      - {series: 'keeplb_load_balancer_standbys{vip="192.0.2.4"}', values: 0x20}
+      - {series: 'keeplb_load_balancer_candidates{vip="192.0.2.4"}', values: 2x20}
+    alert_rule_test:
+      - {alertname: KeeplbNoStandby, eval_time: 9m}
+      - alertname: KeeplbNoStandby
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {vip: 192.0.2.1, severity: warning}
+            exp_annotations:
+              summary: "No node is ready to take over 192.0.2.1."
+              description: See why the second pod of its Deployment in ibm-system is not ready.
+
+  - name: KeeplbSpeakerMissing, a restart is not reported
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_speaker_up{node="n1"}', values: 0x20}
+      - {series: 'keeplb_speaker_up{node="n2"}', values: 1x3 0 0 1x20}
+    alert_rule_test:
+      - {alertname: KeeplbSpeakerMissing, eval_time: 4m}
+      - alertname: KeeplbSpeakerMissing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {node: n1, severity: warning}
+            exp_annotations:
+              summary: "The speaker on n1 does not answer."
+              description: Check its pod, and that the controller may reach the speaker's port on that node.
+
+  - name: KeeplbFlapping, takeovers add up over nodes, and an upgrade is not flapping
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_takeovers_total{vip="192.0.2.1",node="n1"}', values: 0x15 1 1 2x5}
+      - {series: 'keeplb_takeovers_total{vip="192.0.2.1",node="n2"}', values: 0x16 1 1 2x5}
+      - {series: 'keeplb_takeovers_total{vip="192.0.2.2",node="n1"}', values: 50x15 51 0 1x5}
+    alert_rule_test:
+      - {alertname: KeeplbFlapping, eval_time: 17m}
+      - alertname: KeeplbFlapping
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {vip: 192.0.2.1, severity: warning}
+            exp_annotations:
+              summary: "192.0.2.1 has moved 4 times in 15 minutes."
+              description: Look for packet loss between its nodes, and for nodes that are short of CPU.
+
+  - name: KeeplbNoMembers, only the holder's view counts
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_holder{vip="192.0.2.1",node="n1"}', values: 1x20}
+      - {series: 'keeplb_holder{vip="192.0.2.1",node="n2"}', values: 0x20}
+      - {series: 'keeplb_listener_members{vip="192.0.2.1",node="n1",service="shop/web",listener="TCP/80",state="up"}', values: 0x20}
+      - {series: 'keeplb_listener_members{vip="192.0.2.1",node="n1",service="shop/web",listener="TCP/80",state="out"}', values: 2x20}
+      - {series: 'keeplb_listener_members{vip="192.0.2.1",node="n2",service="shop/web",listener="TCP/80",state="up"}', values: 2x20}
+      - {series: 'keeplb_holder{vip="192.0.2.2",node="n1"}', values: 1x20}
+      - {series: 'keeplb_listener_members{vip="192.0.2.2",node="n1",service="shop/web",listener="TCP/80",state="up"}', values: 2x20}
+      - {series: 'keeplb_listener_members{vip="192.0.2.2",node="n2",service="shop/web",listener="TCP/80",state="up"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: KeeplbNoMembers, eval_time: 4m}
+      - alertname: KeeplbNoMembers
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {vip: 192.0.2.1, service: shop/web, listener: TCP/80, severity: warning}
+            exp_annotations:
+              summary: "shop/web has no member for TCP/80 on 192.0.2.1."
+              description: Check that the Service has ready pods, and that its member nodes are up.
+
+  - name: KeeplbPoolNearlyFull, tiny subnets may be full
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_subnet_addresses{subnet="tight",state="used",pod="a"}', values: 4x20}
+      - {series: 'keeplb_subnet_addresses{subnet="tight",state="free",pod="a"}', values: 1x20}
+      - {series: 'keeplb_subnet_addresses{subnet="tight",state="free",pod="b"}', values: 1x20}
+      - {series: 'keeplb_subnet_addresses{subnet="roomy",state="used",pod="a"}', values: 7x20}
+      - {series: 'keeplb_subnet_addresses{subnet="roomy",state="free",pod="a"}', values: 3x20}
+      - {series: 'keeplb_subnet_addresses{subnet="tiny",state="used",pod="a"}', values: 1x20}
+      - {series: 'keeplb_subnet_addresses{subnet="tiny",state="free",pod="a"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: KeeplbPoolNearlyFull, eval_time: 14m}
+      - alertname: KeeplbPoolNearlyFull
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {subnet: tight, severity: warning}
+            exp_annotations:
+              summary: "Subnet tight is 80% full."
+              description: Add addresses, or delete LoadBalancer Services that are not in use.
+
+  - name: KeeplbServicePending, a change of leader does not restart the wait
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_services_pending{reason="Exhausted",pod="a"}', values: 2x2 stale}
+      - {series: 'keeplb_services_pending{reason="Exhausted",pod="b"}', values: _x3 2x20}
+      - {series: 'keeplb_services_pending{reason="NoNodes",pod="a"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: KeeplbServicePending, eval_time: 4m}
+      - alertname: KeeplbServicePending
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {reason: Exhausted, severity: warning}
+            exp_annotations:
+              summary: "Services waiting for an address (Exhausted): 2."
+              description: The condition keeplb.io/Ready of each gives the cause and the fix.
+
+  - name: KeeplbBadPool, a good pool is not reported
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_pool_problems{configmap="ibm-system/bad"}', values: 1x20}
+      - {series: 'keeplb_pool_problems{configmap="ibm-system/good"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: KeeplbBadPool, eval_time: 4m}
+      - alertname: KeeplbBadPool
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {configmap: ibm-system/bad, severity: warning}
+            exp_annotations:
+              summary: "ConfigMap ibm-system/bad has mistakes."
+              description: Its events give the line and the fix of each.
+
+  - name: KeeplbRepeatedDrift, one repair is not reported
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_drift_repairs_total{node="n1",kind="rules"}', values: 0x30 1 2 3x5}
+      - {series: 'keeplb_drift_repairs_total{node="n2",kind="rules"}', values: 9x30 10x7}
+    alert_rule_test:
+      - {alertname: KeeplbRepeatedDrift, eval_time: 32m}
+      - alertname: KeeplbRepeatedDrift
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {node: n1, kind: rules, severity: warning}
+            exp_annotations:
+              summary: "Something on n1 keeps changing keeplb's rules."
+              description: Look for a firewall or network manager that resets what it did not create.
+
+  - name: KeeplbNoController, a follower is not enough
+    interval: 1m
+    input_series:
+      - {series: 'keeplb_controller_leader{pod="a"}', values: 1x9 stale}
+      - {series: 'keeplb_controller_leader{pod="b"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: KeeplbNoController, eval_time: 9m}
+      - alertname: KeeplbNoController
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "No keeplb controller is leading, or none is scraped."
+              description: Traffic and failover go on, but changes to Services wait. Check the Deployment keeplb-controller.
