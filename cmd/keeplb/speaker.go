@@ -1,0 +1,56 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+	apiruntime "k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/keeplb/keeplb/internal/report"
+	"github.com/keeplb/keeplb/speaker"
+)
+
+func speakerCommand() *cobra.Command {
+	var config speaker.Config
+	var port uint16
+	cmd := &cobra.Command{
+		Use:   "speaker",
+		Short: "Run the node agent",
+		Long:  "Run the node agent. It reads the node's name and InternalIP from NODE_NAME and NODE_IP.",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if config.Node = os.Getenv("NODE_NAME"); config.Node == "" {
+				return errors.New("set NODE_NAME to the node's name; the speaker belongs in its DaemonSet, as it changes the node's network")
+			}
+			nodeIP, err := netip.ParseAddr(os.Getenv("NODE_IP"))
+			if err != nil {
+				return fmt.Errorf("set NODE_IP to the node's InternalIP: %w", err)
+			}
+			config.Listen = netip.AddrPortFrom(nodeIP, port)
+			rest, err := restConfig(cmd)
+			if err != nil {
+				return err
+			}
+			rest.ContentType = apiruntime.ContentTypeProtobuf
+			if config.Client, err = kubernetes.NewForConfig(rest); err != nil {
+				return err
+			}
+			// The work is light and runs on every node, so memory matters more than CPU.
+			runtime.GOMAXPROCS(min(2, runtime.NumCPU()))
+			debug.SetGCPercent(50)
+			return speaker.Run(cmd.Context(), config)
+		},
+	}
+	flags := cmd.Flags()
+	flags.Uint16Var(&port, "port", report.DefaultPort, "port for metrics and state; the same on every node")
+	flags.Uint32Var(&config.MarkMask, "mark-mask", 0x7f, "bits of the packet and connection marks that keeplb may use")
+	flags.StringVar(&config.Backend, "iptables-backend", "auto", "auto, nft or legacy")
+	flags.BoolVar(&config.IgnoreExclude, "ignore-exclude-label", false, "use nodes labelled node.kubernetes.io/exclude-from-external-load-balancers")
+	return cmd
+}

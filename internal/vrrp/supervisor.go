@@ -1,0 +1,236 @@
+// Package vrrp supervises the keepalived of one election pod. keepalived only elects: its state
+// goes to the node's speaker, which owns the address and says whether the node may stand.
+package vrrp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/election"
+)
+
+// Config says which election to run, and where its files are.
+type Config struct {
+	VIP        netip.Addr
+	Socket     string
+	Dir        string
+	Keepalived string
+}
+
+// Ready returns nil once the supervisor that works in dir has stood for election.
+func Ready(dir string) error {
+	why, err := os.ReadFile(filepath.Join(dir, readyFile))
+	if err == nil && len(why) > 0 {
+		return errors.New(string(why))
+	}
+	return err
+}
+
+type supervisor struct {
+	Config
+	line   *speakerLine
+	daemon *keepalived // nil while none runs
+	venue  election.Venue
+	status election.Status
+
+	order   election.Order
+	lostAt  time.Time // when the speaker went; zero while it is there
+	why     string    // why the node does not stand; empty if it does
+	stood   bool
+	retryAt time.Time
+}
+
+// Run supervises keepalived until ctx ends, and then hands the VIP over.
+func Run(ctx context.Context, config Config) error {
+	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
+		return err
+	}
+	s := &supervisor{
+		Config: config,
+		line:   &speakerLine{socket: config.Socket, orders: make(chan *election.Order)},
+		status: election.Status{Protocol: election.Protocol, VIP: config.VIP, State: election.Fault},
+		lostAt: time.Now(),
+	}
+	s.line.tell(s.status)
+
+	// The line outlives ctx, to carry the last state.
+	lineCtx, hangUp := context.WithCancel(context.WithoutCancel(ctx))
+	var wg sync.WaitGroup
+	wg.Go(func() { s.line.run(lineCtx) })
+	defer wg.Wait()
+	defer hangUp()
+	defer s.resign()
+
+	heartbeat := time.NewTicker(election.Heartbeat)
+	defer heartbeat.Stop()
+	for ctx.Err() == nil {
+		if err := s.converge(time.Now()); err != nil {
+			return err
+		}
+		s.wait(ctx, heartbeat.C)
+	}
+	return nil
+}
+
+func (s *supervisor) wait(ctx context.Context, heartbeat <-chan time.Time) {
+	var states <-chan string
+	var exited <-chan struct{}
+	if s.daemon != nil {
+		states, exited = s.daemon.states, s.daemon.exited
+	}
+	select {
+	case <-ctx.Done():
+	case order := <-s.line.orders:
+		if order != nil {
+			s.order, s.lostAt = *order, time.Time{}
+		} else if s.lostAt.IsZero() {
+			s.lostAt = time.Now()
+		}
+	case word := <-states:
+		s.observe(word)
+	case <-exited:
+		s.drop("exited")
+	case <-heartbeat:
+		if s.daemon != nil && s.daemon.frozen() {
+			s.drop("is frozen")
+		}
+		s.line.tell(s.status)
+	}
+}
+
+// objection returns why the node must not stand, or "". A master rides out a speaker's restart,
+// as the kernel keeps forwarding; a standby could not add the address, so it faults at once.
+func objection(order election.Order, state election.State, lostAt, now time.Time) string {
+	switch {
+	case lostAt.IsZero() && order.Stand:
+		return ""
+	case lostAt.IsZero():
+		return "the speaker says: " + order.Why
+	case state == election.Master && order.Stand && now.Sub(lostAt) < election.Grace:
+		return ""
+	default:
+		return "no speaker answers on this node; check the DaemonSet keeplb-speaker"
+	}
+}
+
+func (s *supervisor) converge(now time.Time) error {
+	why := objection(s.order, s.status.State, s.lostAt, now)
+	venue := s.order.Venue
+	var conf string
+	if venue.Interface != "" && (s.daemon == nil || !venue.Equal(s.venue)) {
+		var err error
+		if conf, err = render(venue, s.Dir); err != nil {
+			why = err.Error()
+		}
+	}
+	if err := s.track(why); err != nil {
+		return err
+	}
+	if conf == "" || now.Before(s.retryAt) {
+		return nil
+	}
+	return s.configure(venue, conf)
+}
+
+func (s *supervisor) track(why string) error {
+	if why == s.why {
+		return nil
+	}
+	s.why = why
+	fault := "1\n"
+	if why == "" {
+		fault, why = "0\n", "keepalived has not joined the election yet"
+		log.Printf("%s: standing for election", s.VIP)
+	} else {
+		log.Printf("%s: not standing: %s", s.VIP, why)
+	}
+	if !s.stood {
+		if err := replaceFile(filepath.Join(s.Dir, readyFile), why); err != nil {
+			return err
+		}
+	}
+	return replaceFile(filepath.Join(s.Dir, trackFile), fault)
+}
+
+func (s *supervisor) configure(venue election.Venue, conf string) error {
+	if err := replaceFile(filepath.Join(s.Dir, confFile), conf); err != nil {
+		return err
+	}
+	// A reload keeps the state, but only a change of peers is known to be safe.
+	was := s.venue
+	s.venue = venue
+	if s.daemon != nil && len(was.Peers) > 0 && len(venue.Peers) > 0 {
+		if was.Peers = venue.Peers; was.Equal(venue) && s.daemon.reload() == nil {
+			return nil
+		}
+	}
+	if s.daemon != nil {
+		s.drop("has a new venue")
+	}
+	log.Printf("%s: starting keepalived on %s with %s and %d unicast peers", s.VIP, venue.Interface, venue.Identity, len(venue.Peers))
+	var err error
+	if s.daemon, err = startKeepalived(s.Keepalived, s.Dir); err != nil {
+		return fmt.Errorf("starting keepalived: %w", err)
+	}
+	// The next start waits, in case this one fails at once.
+	s.retryAt = time.Now().Add(election.Heartbeat)
+	return nil
+}
+
+func (s *supervisor) observe(word string) {
+	switch state := election.State(word); state {
+	case election.Master, election.Backup, election.Fault:
+		s.enter(state)
+	case "STOP", "DELETED":
+		s.enter(election.Fault)
+	case "MASTER_RX_LOWER_PRI":
+		s.status.Contests++
+		s.line.tell(s.status)
+	}
+}
+
+func (s *supervisor) enter(state election.State) {
+	if state == s.status.State {
+		return
+	}
+	s.status.State = state
+	s.line.tell(s.status)
+	log.Printf("%s: %s", s.VIP, state)
+	if !s.stood && state != election.Fault && s.why == "" {
+		s.stood = replaceFile(filepath.Join(s.Dir, readyFile), "") == nil
+	}
+}
+
+func (s *supervisor) drop(because string) {
+	log.Printf("%s: keepalived %s", s.VIP, because)
+	s.daemon.kill()
+	s.daemon = nil
+	s.enter(election.Fault)
+}
+
+// resign makes a master send its priority-0 advert. A fault does that as fast as SIGTERM, and
+// spares keepalived's second of shutdown.
+func (s *supervisor) resign() {
+	if s.daemon == nil {
+		return
+	}
+	if err := s.track("the pod is stopping"); err != nil {
+		log.Printf("%s: %v", s.VIP, err)
+	}
+	for limit := time.After(time.Second); s.status.State == election.Master; {
+		select {
+		case word := <-s.daemon.states:
+			s.observe(word)
+		case <-limit:
+			s.enter(election.Fault)
+		}
+	}
+	s.drop("is stopped")
+}

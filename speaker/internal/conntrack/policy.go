@@ -1,0 +1,124 @@
+package conntrack
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+	"github.com/keeplb/keeplb/speaker/internal/rules"
+)
+
+// Policy says which flows may stay. A UDP flow never ends by itself while its client sends, so
+// it must be deleted to follow its members. A TCP connection stays unless its member is dead.
+type Policy struct {
+	marks rules.Marks
+	vips  map[netip.Addr]bool
+	udp   map[netip.AddrPort]udpListener
+	dead  map[netip.Addr]bool
+	// gone has the UDP listeners, and with port 0 the VIPs, that were removed since the last sweep.
+	gone map[netip.AddrPort]bool
+}
+
+type udpListener struct {
+	inside, outside []netip.AddrPort
+	restricted      bool
+	sources         []netip.Prefix
+}
+
+// NewPolicy returns the Policy of a plan; dead has the addresses of dead nodes and their pods.
+func NewPolicy(p plan.Plan, marks rules.Marks, dead map[netip.Addr]bool) Policy {
+	policy := Policy{marks: marks, vips: map[netip.Addr]bool{}, udp: map[netip.AddrPort]udpListener{}, dead: dead}
+	for _, b := range p.Balancers {
+		policy.vips[b.VIP] = true
+		for _, s := range b.Services {
+			for _, l := range s.Listeners {
+				if l.Protocol != record.UDP || s.Proxied {
+					continue
+				}
+				listener := udpListener{inside: l.Inside, outside: l.Outside, restricted: s.Restricted, sources: s.Sources}
+				if l.OwnShare {
+					listener.outside = slices.Concat(l.Outside, l.Inside)
+				}
+				policy.udp[netip.AddrPortFrom(b.VIP, l.Port)] = listener
+			}
+		}
+	}
+	return policy
+}
+
+// Tightens reports whether some flow that could stay under was must go now.
+func (p Policy) Tightens(was Policy) bool {
+	lacks := func(now, before []netip.AddrPort) bool {
+		return slices.ContainsFunc(before, func(member netip.AddrPort) bool { return !slices.Contains(now, member) })
+	}
+	for key, now := range p.udp {
+		// Datagrams that came before the listener have left flows that are not translated.
+		before, existed := was.udp[key]
+		if !existed || lacks(now.inside, before.inside) || lacks(now.outside, before.outside) ||
+			(len(before.inside) == 0 && len(now.inside) > 0) || (len(before.outside) == 0 && len(now.outside) > 0) ||
+			now.restricted != before.restricted || !slices.Equal(now.sources, before.sources) {
+			return true
+		}
+	}
+	return hasMore(was.udp, p.udp) || hasMore(was.vips, p.vips) || hasMore(p.dead, was.dead)
+}
+
+func hasMore[K comparable, V any](these, those map[K]V) bool {
+	for key := range these {
+		if _, both := those[key]; !both {
+			return true
+		}
+	}
+	return false
+}
+
+// After returns p, remembering what was had and p lacks.
+func (p Policy) After(was Policy) Policy {
+	gone := map[netip.AddrPort]bool{}
+	maps.Copy(gone, p.gone)
+	maps.Copy(gone, was.gone)
+	for vip := range was.vips {
+		if !p.vips[vip] {
+			gone[netip.AddrPortFrom(vip, 0)] = true
+		}
+	}
+	for key := range was.udp {
+		if _, stays := p.udp[key]; !stays {
+			gone[key] = true
+		}
+	}
+	p.gone = gone
+	return p
+}
+
+// Swept returns p without that memory.
+func (p Policy) Swept() Policy {
+	p.gone = nil
+	return p
+}
+
+// Stale reports whether a flow must go.
+func (p Policy) Stale(flow Flow) bool {
+	if vip := flow.Listener.Addr(); !p.vips[vip] {
+		return p.gone[netip.AddrPortFrom(vip, 0)] && flow.Mark&p.marks.Origin() != 0
+	}
+	if p.dead[flow.Member.Addr()] {
+		return true
+	}
+	if flow.Protocol != record.UDP {
+		return false
+	}
+	listener, exists := p.udp[flow.Listener]
+	if !exists {
+		return p.gone[flow.Listener]
+	}
+	if listener.restricted && !slices.ContainsFunc(listener.sources, func(s netip.Prefix) bool { return s.Contains(flow.Client) }) {
+		return true
+	}
+	if p.marks.Outside(flow.Mark) {
+		return !slices.Contains(listener.outside, flow.Member)
+	}
+	return !slices.Contains(listener.inside, flow.Member)
+}

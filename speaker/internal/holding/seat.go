@@ -1,0 +1,208 @@
+package holding
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/election"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+const (
+	// An address is renewed often enough to outlast election.Grace whenever its speaker dies.
+	lifetime   = 30 * time.Second
+	renewEvery = 10 * time.Second
+	// overlap keeps the address after another node has it, for packets that are on their way.
+	overlap = 300 * time.Millisecond
+	// holdDown lets a healed link carry adverts before keepalived listens for them.
+	holdDown = 2 * time.Second
+	// vacancy is how long an election may go without adverts before a doubtful node stands again.
+	vacancy = time.Second
+	// yieldFor is how long a holder stays out, for a better standby to take over.
+	yieldFor = time.Second
+)
+
+// announceGaps are the pauses between the announcements of a takeover; the last one repeats, as
+// switches forget an idle MAC.
+var announceGaps = []time.Duration{100 * time.Millisecond, 200 * time.Millisecond, 700 * time.Millisecond, time.Second, 3 * time.Second, 10 * time.Second}
+
+// seat is this node's place in the election of one VIP. Its methods touch nothing but the seat.
+type seat struct {
+	vip  netip.Addr
+	node string
+	watch
+
+	role      report.Role
+	since     time.Time
+	takeovers int
+
+	// on is the index of the link that has the address, or 0.
+	on int
+	// withheld is set while a paused load balancer's address is left missing.
+	withheld   bool
+	renewAt    time.Time
+	announceAt time.Time
+	announced  int
+	contests   int
+	peerHeld   bool
+
+	leftAt, handedAt time.Time
+	lostAt, doubtAt  time.Time
+	insists          bool
+	yieldUntil       time.Time
+	failure          error
+	failedAt         time.Time
+}
+
+// deeds is what a step asks for, in the order in which it must be done.
+type deeds struct {
+	removeFrom int
+	addTo      int
+	announce   bool
+	probe      bool
+	order      election.Order
+}
+
+// step advances the seat. pod is nil if no election pod is connected.
+func (s *seat) step(post Post, pod *election.Status, now time.Time) deeds {
+	master := pod != nil && pod.State == election.Master
+	s.activated = s.activated || post.PeerActivated || s.on != 0
+	if post.Health.Lost && post.Unfit == "" {
+		s.lostAt = now
+	}
+	unable := s.inability(post, now)
+	hold := master && unable == ""
+	if unable == "" {
+		unable = s.reluctance(post, master, now)
+	}
+	d := deeds{order: election.Order{Protocol: election.Protocol, Stand: unable == "", Why: unable, Venue: post.Venue}}
+	d.probe = post.Link.Name != "" && s.probeDue(hold, pod != nil, now)
+
+	if s.on != 0 && (s.on != post.Link.Index || post.Link.Name == "" || post.Health.Lost) {
+		d.removeFrom, s.on = s.on, 0
+	}
+	role := report.Bystander
+	switch {
+	case hold:
+		role = report.Holder
+		s.hold(post, pod.Contests, now, &d)
+	case s.on != 0 && s.linger(post, now):
+		role = report.Leaving
+	case pod != nil && pod.State == election.Backup && unable == "":
+		role, s.activated = report.Standby, true
+	case pod != nil:
+		role = report.Faulted
+	}
+	if role != report.Holder && role != report.Leaving && s.on != 0 {
+		d.removeFrom, s.on = s.on, 0
+	}
+	if role != s.role {
+		s.role, s.since = role, now
+	}
+	s.peerHeld = post.PeerHolds
+	return d
+}
+
+// inability returns why the node cannot have the address, or "".
+func (s *seat) inability(post Post, now time.Time) string {
+	switch {
+	case post.Unfit != "":
+		return post.Unfit
+	case post.Health.Lost:
+		return fmt.Sprintf("nothing answers on %s", post.Link.Name)
+	case now.Sub(s.lostAt) < holdDown:
+		return fmt.Sprintf("%s has only just come back", post.Link.Name)
+	case now.Sub(s.failedAt) < holdDown:
+		return s.failure.Error()
+	case !s.activated:
+		return s.occupied(post)
+	}
+	return ""
+}
+
+// reluctance returns why another node should have the address, or "".
+func (s *seat) reluctance(post Post, master bool, now time.Time) string {
+	if post.Health.Doubt == "" {
+		s.doubtAt, s.insists = time.Time{}, false
+	} else {
+		if s.doubtAt.IsZero() {
+			s.doubtAt = now
+		}
+		vacant := now.Sub(s.doubtAt) >= vacancy && now.Sub(s.advertAt) >= vacancy
+		if s.insists = vacant || (s.insists && master); !s.insists {
+			return fmt.Sprintf("no other node answers on %s", post.Health.Doubt)
+		}
+	}
+	// The pause keeps two nodes that disagree about the pods from passing the VIP to and fro.
+	if master && post.Outranked && now.Sub(s.yieldUntil) > 3*yieldFor {
+		s.yieldUntil = now.Add(yieldFor)
+	}
+	if now.Before(s.yieldUntil) {
+		return "a standby has a pod of the Service, and this node has none"
+	}
+	return ""
+}
+
+func (s *seat) hold(post Post, contests int, now time.Time, d *deeds) {
+	arrived := s.role != report.Holder
+	if arrived && s.on == 0 {
+		s.takeovers++
+	}
+	s.activated, s.leftAt, s.handedAt = true, time.Time{}, time.Time{}
+	s.withheld = s.withheld && post.Paused && !arrived
+	if s.withheld {
+		return
+	}
+	// After two masters have met, the router may have followed the other one.
+	if arrived || s.on == 0 || contests != s.contests || (s.peerHeld && !post.PeerHolds) {
+		s.announceAt, s.announced = now, 0
+	}
+	s.contests = contests
+	if arrived || s.on == 0 || !now.Before(s.renewAt) {
+		// Renewals share one instant, as each wakes every keepalived on the node.
+		d.addTo, s.on, s.renewAt = post.Link.Index, post.Link.Index, now.Add(renewEvery-time.Duration(now.UnixNano())%renewEvery)
+	}
+	if !now.Before(s.announceAt) {
+		d.announce, s.announceAt = true, now.Add(announceGaps[min(s.announced, len(announceGaps)-1)])
+		s.announced++
+	}
+}
+
+// linger reports whether the address stays although its master has gone. The kernel still
+// forwards, so a handover loses no packet, nor does the replacement of the only election pod.
+func (s *seat) linger(post Post, now time.Time) bool {
+	if s.leftAt.IsZero() {
+		s.leftAt = now
+	}
+	// A successor may announce a moment before our own keepalived reports.
+	if s.handedAt.IsZero() && (post.PeerHolds || s.announcedAt.After(s.leftAt.Add(-overlap))) {
+		s.handedAt = now
+	}
+	if now.Sub(s.leftAt) < election.Grace && (s.handedAt.IsZero() || now.Sub(s.handedAt) < overlap) {
+		return true
+	}
+	s.leftAt, s.handedAt = time.Time{}, time.Time{}
+	return false
+}
+
+// failed takes the node out of the election for a while, as it could not add the address.
+func (s *seat) failed(err error, now time.Time) { s.on, s.failure, s.failedAt = 0, err, now }
+
+func (s *seat) standing(post Post, now time.Time) Standing {
+	problems := s.suspicions(post, now)
+	if post.Link.Name != "" && post.Health.Lost {
+		problems = append(problems, report.Problem{Reason: report.LinkLost, Blocking: true, Message: fmt.Sprintf(
+			"Node %s has lost %s, the link of %s: neither its gateway nor another node answers there. Check the cable and the switch port.",
+			s.node, post.Link.Name, s.vip)})
+	} else if post.Health.Doubt != "" {
+		problems = append(problems, report.Problem{Reason: report.LinkLost, Message: fmt.Sprintf(
+			"Node %s hears no other node on %s, so it holds %s only if no other node does. Check the cable and the switch port, and that ICMP may pass.",
+			s.node, post.Health.Doubt, s.vip)})
+	}
+	if now.Sub(s.failedAt) < 3*holdDown {
+		problems = append(problems, report.Problem{Reason: report.NoInterface, Blocking: true, Message: fmt.Sprintf(
+			"Node %s cannot hold %s: %v. Check that %s is up and allows this address family.", s.node, s.vip, s.failure, post.Link.Name)})
+	}
+	return Standing{Role: s.role, Since: s.since, Problems: problems, Activated: s.activated, Takeovers: s.takeovers}
+}

@@ -1,0 +1,144 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/keeplb/keeplb/internal/election"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+	"github.com/keeplb/keeplb/speaker/internal/cluster"
+	"github.com/keeplb/keeplb/speaker/internal/links"
+)
+
+// Each stray packet is copied to every carrier, so their number is bounded.
+const maxCarriers = 3
+
+// planner holds what the load balancers of one Plan share.
+type planner struct {
+	Inputs
+	was, next Memory
+	plan      Plan
+	self      cluster.Node
+	nodes     map[string]cluster.Node
+	parts     map[netip.Addr][]part
+	neighbors map[string]map[string]neighbor // by link, then node
+	selected  map[string]map[string]bool     // nodes, by selector
+}
+
+// part is another node's account of one VIP.
+type part struct {
+	node string
+	report.LoadBalancer
+}
+
+// Make returns the Plan for in, and the Memory to pass to the next call.
+func Make(in Inputs, was Memory) (Plan, Memory) {
+	p := &planner{
+		Inputs: in, was: was,
+		next:      Memory{Routes: map[string]int{}, Histories: map[string]History{}, tables: map[string]*table{}},
+		nodes:     make(map[string]cluster.Node, len(in.View.Nodes)),
+		parts:     map[netip.Addr][]part{},
+		neighbors: map[string]map[string]neighbor{},
+		selected:  map[string]map[string]bool{},
+	}
+	for _, node := range in.View.Nodes {
+		p.nodes[node.Name] = node
+		for _, lb := range in.Peers[node.Name].LoadBalancers {
+			p.parts[lb.VIP] = append(p.parts[lb.VIP], part{node.Name, lb})
+		}
+	}
+	p.self, _ = in.View.Node(in.Self)
+	p.plan.Balancers = make([]Balancer, len(in.View.Balancers))
+	for i, stored := range in.View.Balancers {
+		p.plan.Balancers[i] = p.balancer(stored)
+	}
+	p.planRoutes()
+	p.planSegments()
+	return p.plan, p.next
+}
+
+func (p *planner) balancer(stored cluster.Balancer) Balancer {
+	r := stored.Record
+	b := Balancer{VIP: r.VIP, Digest: stored.Digest, Paused: r.Paused, Relays: !p.Missing[Relaying]}
+	var err error
+	if b.Link, err = p.Links.Choose(r.VIP, r.Network, p.self); err == nil {
+		b.Venue = p.venue(r, b.Link)
+	} else if p.matching(r.Candidates)[p.Self] {
+		b.complain(report.Problem{
+			Reason: report.NoInterface, Blocking: true,
+			Message: fmt.Sprintf("Node %s cannot hold %s: %v.", p.Self, r.VIP, err),
+		})
+	}
+	carriers := p.carriers(&b, r)
+	for _, node := range carriers[:min(len(carriers), maxCarriers)] {
+		b.Carriers = append(b.Carriers, p.relayAddress(&b, node))
+	}
+	slices.SortFunc(b.Carriers, netip.Addr.Compare)
+	for _, s := range r.Services {
+		b.Services = append(b.Services, use{planner: p, Service: s, balancer: &b, network: r.Network, carriers: carriers}.service())
+	}
+	return b
+}
+
+func (b *Balancer) complain(problem report.Problem) {
+	if !slices.Contains(b.Problems, problem) {
+		b.Problems = append(b.Problems, problem)
+	}
+}
+
+// venue sends unicast adverts to every candidate, so that a new election pod hears the master
+// from its first moment.
+func (p *planner) venue(r record.Record, link links.Link) election.Venue {
+	venue := election.Venue{Identity: r.Election, Interface: link.Name, Source: links.Source(link.Addresses)}
+	if !r.Unicast {
+		return venue
+	}
+	for node, n := range p.neighborsOn(link) {
+		if source := links.Source(n.addresses); p.matching(r.Candidates)[node] && source.IsValid() && source.Is4() == venue.Source.Is4() {
+			venue.Peers = append(venue.Peers, source)
+		}
+	}
+	slices.SortFunc(venue.Peers, netip.Addr.Compare)
+	return venue
+}
+
+// carriers lists the live nodes that may have connections to the VIP, the likeliest first.
+func (p *planner) carriers(b *Balancer, r record.Record) []string {
+	parts := slices.DeleteFunc(slices.Clone(p.parts[b.VIP]), func(part part) bool {
+		return !part.Carrying || p.unrelayable(b, r.Network, part.node) != ""
+	})
+	rank := func(part part) int {
+		if part.Role == report.Holder || part.Role == report.Leaving {
+			return 0
+		}
+		return 1
+	}
+	slices.SortStableFunc(parts, func(a, b part) int { return cmp.Or(rank(a)-rank(b), b.Since.Compare(a.Since)) })
+	nodes := make([]string, len(parts))
+	for i, part := range parts {
+		nodes[i] = part.node
+	}
+	return nodes
+}
+
+// matching returns the nodes that a label selector matches. One that cannot be read matches none.
+func (p *planner) matching(selector string) map[string]bool {
+	if nodes, done := p.selected[selector]; done {
+		return nodes
+	}
+	nodes := map[string]bool{}
+	if parsed, err := labels.Parse(selector); err == nil {
+		for _, node := range p.View.Nodes {
+			if parsed.Matches(labels.Set(node.Labels)) {
+				nodes[node.Name] = true
+			}
+		}
+	}
+	p.selected[selector] = nodes
+	return nodes
+}

@@ -1,0 +1,202 @@
+package plan
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+const (
+	// A node gets flows only once its own speaker has had time to learn of its first pod.
+	joinDelay = 500 * time.Millisecond
+	// historyLength bounds how many changes back a connection can be found.
+	historyLength = 16
+)
+
+// History remembers how a listener's flows have been spread.
+type History struct {
+	// Weights lists the spreads, the current one first.
+	Weights []weights `json:"weights"`
+	// Joined is when each node got its first ready pod.
+	Joined map[string]time.Time `json:"joined,omitempty"`
+}
+
+// keepSource plans a listener whose pods see the client's address. A node can translate such a
+// flow only to its own pods, so flows for other nodes are relayed to them untouched.
+func (u use) keepSource(l *Listener, pods []pod) weights {
+	key := fmt.Sprint(u.balancer.VIP, " ", u.Key(), " ", l.Listener)
+	direct := u.Forwarding == record.Direct
+	local := u.usable(filter(pods, func(p pod) bool { return p.Node == u.Self && u.podNodeOut(p.Node) == "" }))
+	l.Outside = targets(local)
+
+	history := History{Joined: map[string]time.Time{}}
+	spread := u.spread(pods, u.was.Histories[key], &history)
+	if !direct {
+		u.prefer(pods)
+		if len(local) > 0 && (local[0].Ready || len(spread) == 0) {
+			spread = weights{u.Self: 1}
+		}
+	}
+	if direct {
+		u.has(Relaying, "direct mode")
+	}
+	if len(spread) > 1 && !u.has(Hashing, "spreading flows over nodes") {
+		spread = weights{slices.Min(slices.Collect(maps.Keys(spread))): 1}
+	}
+	history.Weights = u.remember(spread, u.was.Histories[key].Weights)
+	u.next.Histories[key] = history
+
+	l.HashPorts = u.AffinitySeconds == 0 && (!direct || u.Scheduler != record.SourceHash)
+	l.Buckets = u.buckets(history.Weights, pods)
+	u.listKeepers(l, pods, spread)
+	u.balancer.Receives = u.balancer.Receives || (len(local) > 0 && (direct || !u.holderHasPod(pods)))
+	return spread
+}
+
+// podNodeOut returns why the pods of a node get no outside flow, or "".
+func (u use) podNodeOut(node string) string {
+	if u.MemberNodes != "" && !u.matching(u.MemberNodes)[node] {
+		return outUnchosen
+	}
+	if node == u.Self {
+		return ""
+	}
+	return u.unrelayable(u.balancer, u.network, node)
+}
+
+// spread weighs the nodes by their pods, taking the first kind of pod of which there is any.
+func (u use) spread(pods []pod, was History, next *History) weights {
+	pods = filter(pods, func(p pod) bool { return u.podNodeOut(p.Node) == "" })
+	for _, p := range pods {
+		joined, known := was.Joined[p.Node]
+		if !known && len(was.Weights) > 0 {
+			joined = u.Now
+		}
+		if p.Ready {
+			next.Joined[p.Node] = joined
+			u.plan.Unsettled = u.plan.Unsettled || u.Now.Sub(joined) < joinDelay
+		}
+	}
+	settled := func(p pod) bool { return p.Ready && u.Now.Sub(next.Joined[p.Node]) >= joinDelay }
+	for _, kind := range []func(pod) bool{
+		func(p pod) bool { return settled(p) && (u.IgnoreExclude || !u.nodes[p.Node].Excluded()) },
+		settled,
+		func(p pod) bool { return p.Draining },
+		func(p pod) bool { return p.Ready },
+	} {
+		spread := weights{}
+		for _, p := range filter(pods, kind) {
+			spread[p.Node]++
+		}
+		if len(spread) > 0 {
+			return spread
+		}
+	}
+	return weights{}
+}
+
+func (u use) remember(spread weights, past []weights) []weights {
+	if len(past) == 0 && spread[u.Self] > 0 && len(spread) > 1 {
+		// A speaker that has seen no change supposes that its own node was the last to join.
+		before := maps.Clone(spread)
+		delete(before, u.Self)
+		past = []weights{before}
+	}
+	past = slices.DeleteFunc(slices.Clone(past), func(w weights) bool { return len(w) == 0 || maps.Equal(w, spread) })
+	return append([]weights{spread}, past[:min(len(past), historyLength-1)]...)
+}
+
+// buckets lists each bucket's owner and the nodes that may have its older connections.
+func (u use) buckets(history []weights, pods []pod) []Bucket {
+	if len(history[0]) == 0 {
+		return nil
+	}
+	knows := map[string]bool{}
+	for _, p := range pods {
+		knows[p.Node] = p.Node != u.Self && u.unrelayable(u.balancer, u.network, p.Node) == ""
+	}
+	// In direct mode every owner is a carrier, and the history says more about those.
+	carriers := slices.DeleteFunc(slices.Clone(u.carriers), func(node string) bool {
+		return u.Forwarding == record.Direct && history[0][node] > 0
+	})
+	count, tables := 1, make([]*table, len(history))
+	for i, spread := range history {
+		if tables[i] = u.table(spread); len(spread) > 1 && !u.Missing[Hashing] {
+			count = BucketCount
+		}
+	}
+	buckets := make([]Bucket, count)
+	for i := range buckets {
+		var nodes []string
+		for _, t := range tables {
+			if knows[t[i]] {
+				nodes = append(nodes, t[i])
+			}
+		}
+		if owner := tables[0][i]; owner != u.Self {
+			buckets[i].Owner = u.relayAddress(u.balancer, owner)
+		}
+		for _, node := range append(nodes, carriers...) {
+			if addr := u.relayAddress(u.balancer, node); len(buckets[i].Formers) < maxCarriers && !slices.Contains(buckets[i].Formers, addr) {
+				buckets[i].Formers = append(buckets[i].Formers, addr)
+			}
+		}
+		slices.SortFunc(buckets[i].Formers, netip.Addr.Compare)
+	}
+	return buckets
+}
+
+func (u use) listKeepers(l *Listener, pods []pod, spread weights) {
+	direct := u.Forwarding == record.Direct
+	var offVLAN []string
+	for _, p := range pods {
+		if p.Node != u.Self && !direct && spread[u.Self] > 0 {
+			continue // a holder with a pod of its own uses no other
+		}
+		anyReady := slices.ContainsFunc(pods, func(q pod) bool { return q.Ready && q.Node == p.Node })
+		member := u.podMember(p, spread[p.Node] > 0 && (p.Ready || (p.Draining && !anyReady)))
+		if member.Out == outUnchosen {
+			member.Out = u.podNodeOut(p.Node)
+			if member.Out == "" && u.nodes[p.Node].Excluded() && !u.IgnoreExclude {
+				member.Out = outExcluded
+			} else if member.Out == "" {
+				member.Out = outJoining
+			}
+		}
+		if p.Node != u.Self {
+			member.Kind = report.RelayMember
+		}
+		if member.Out == outOffVLAN && !slices.Contains(offVLAN, p.Node) {
+			offVLAN = append(offVLAN, p.Node)
+		}
+		l.Members = append(l.Members, member)
+	}
+	if slices.Sort(offVLAN); len(offVLAN) > 0 {
+		u.balancer.complain(report.Problem{Reason: report.PodsOffVLAN, Service: u.Key(), Message: fmt.Sprintf(
+			"Pods on %.200s get no outside traffic, as it can be relayed only within the VLAN of %s. Schedule them on that VLAN, or use externalTrafficPolicy: Cluster.",
+			strings.Join(offVLAN, ", "), u.balancer.VIP)})
+	}
+}
+
+// prefer narrows the Balancer's preferred holders to the nodes that have a ready pod.
+func (u use) prefer(pods []pod) {
+	nodes := map[string]bool{}
+	for _, p := range pods {
+		if p.Ready && (u.MemberNodes == "" || u.matching(u.MemberNodes)[p.Node]) && (u.balancer.Preferred == nil || u.balancer.Preferred[p.Node]) {
+			nodes[p.Node] = true
+		}
+	}
+	u.balancer.Preferred = nodes
+}
+
+func (u use) holderHasPod(pods []pod) bool {
+	return slices.ContainsFunc(u.parts[u.balancer.VIP], func(other part) bool {
+		return other.Role == report.Holder && slices.ContainsFunc(pods, func(p pod) bool { return p.Ready && p.Node == other.node })
+	})
+}

@@ -1,0 +1,133 @@
+package rules
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+)
+
+// A relayed packet arrives with a TTL that says how far it has come. Every relay lowers the TTL,
+// and only a packet at firstRelay or above is relayed, so none is relayed more than twice, even
+// while nodes disagree. The values leave room for the hops on to a pod. Nodes of different
+// releases must agree on them, and on the seeds.
+const (
+	// firstRelay: from the holder to the owner of the flow's bucket.
+	firstRelay = 24
+	// sharedChance: to one of several nodes that may know the connection; the others drop it.
+	sharedChance = 20
+	// lastChance: to the only node that may know it, which resets it otherwise.
+	lastChance = 16
+
+	nodeSeed = 0x6b6c6231
+	podSeed  = 0x6b6c6232
+)
+
+// relay returns the mangle chain for a VIP's packets that belong to no connection on this node.
+func (r *renderer) relay(b *plan.Balancer) string {
+	rules := []string{"! -i " + b.Link.Name + " -j RETURN"}
+	everyone := slices.Clone(b.Carriers)
+	for _, s := range b.Services {
+		for _, l := range s.Listeners {
+			match := toPort(l.Protocol, l.Port)
+			if s.Proxied {
+				// The proxy's nat rules may come before ours, so the route is recorded here.
+				rules = append(rules, match+" -j CONNMARK --set-xmark "+masked(r.marks.Route(b.Route), r.marks.Origin()))
+			} else if b.Relays && len(l.Buckets) > 0 {
+				rules = append(rules, match+" -g "+r.flowTable(b, l))
+			}
+			for _, bucket := range l.Buckets {
+				for _, node := range append([]netip.Addr{bucket.Owner}, bucket.Formers...) {
+					if node.IsValid() && !slices.Contains(everyone, node) {
+						everyone = append(everyone, node)
+					}
+				}
+			}
+		}
+	}
+	if !b.Relays {
+		rules = append(rules, notSYN+" -m conntrack --ctstate INVALID -j DROP")
+		return r.add(Mangle, "RLY-"+digest(b.VIP.String()), b, rules)
+	}
+	rules = append(rules, notSYN+" -g "+r.stray(b, b.Carriers))
+	if len(everyone) > 0 {
+		// An ICMP error for a connection of another node, such as "packet too big". Only that
+		// node can tell that it is meant, so every node that might be gets a copy.
+		slices.SortFunc(everyone, netip.Addr.Compare)
+		rules = append(rules, fmt.Sprintf("-p %s -m conntrack --ctstate INVALID %s-gt %d -m limit --limit 1000/sec --limit-burst 100 -g %s",
+			r.icmp, r.ttl, firstRelay, r.hop(b, everyone, r.arriveWith(sharedChance))))
+	}
+	rules = append(rules, fmt.Sprintf("-p %s -m conntrack --ctstate INVALID %s-lt %d -j DROP", r.icmp, r.ttl, firstRelay))
+	return r.add(Mangle, "RLY-"+digest(b.VIP.String()), b, rules)
+}
+
+// arriveWith sets the TTL for a copy, allowing for the one that TEE takes off.
+func (r *renderer) arriveWith(ttl int) string { return fmt.Sprintf("%s %d", r.setTTL, ttl+1) }
+
+// hop passes the packet, unchanged but for its TTL, to neighbours on the link.
+func (r *renderer) hop(b *plan.Balancer, nodes []netip.Addr, rules ...string) string {
+	for _, node := range nodes {
+		rules = append(rules, fmt.Sprintf("-j TEE --gateway %s --oif %s", node, b.Link.Name))
+	}
+	return r.addShared(Mangle, "HOP", append(rules, "-j DROP")...)
+}
+
+// stray handles a packet from the middle of a TCP connection that this node does not know. One
+// that gets through is reset in nat.
+func (r *renderer) stray(b *plan.Balancer, nodes []netip.Addr) string {
+	rules := []string{fmt.Sprintf("%[1]s-gt %[2]d %[1]s-lt %[3]d -j DROP", r.ttl, lastChance, firstRelay)}
+	if len(nodes) > 0 {
+		ttl := []string{r.arriveWith(sharedChance)}
+		if len(nodes) == 1 {
+			// An INVALID packet may be a late one of a connection that is ours after all.
+			ttl = append(ttl, "-m conntrack --ctstate NEW "+r.arriveWith(lastChance))
+		}
+		rules = append(rules, fmt.Sprintf("%s-gt %d -g %s", r.ttl, firstRelay-1, r.hop(b, nodes, ttl...)))
+	}
+	return r.addShared(Mangle, "STR", append(rules, "-m conntrack --ctstate INVALID -j DROP")...)
+}
+
+// flowTable hashes a flow to its bucket, through two levels of 16 rules.
+func (r *renderer) flowTable(b *plan.Balancer, l plan.Listener) string {
+	outcomes := make([]string, len(l.Buckets))
+	known := map[string]string{}
+	for i, bucket := range l.Buckets {
+		key := fmt.Sprint(bucket)
+		if known[key] == "" {
+			known[key] = r.bucket(b, bucket)
+		}
+		outcomes[i] = known[key]
+	}
+	if len(known) == 1 {
+		return outcomes[0]
+	}
+	ports := ""
+	if l.HashPorts {
+		ports = " --hmark-sport-mask 0xffff --hmark-dport-mask 0xffff"
+	}
+	rules := []string{fmt.Sprintf("-j HMARK --hmark-src-prefix %[1]d --hmark-dst-prefix %[1]d%[2]s --hmark-rnd %#[3]x --hmark-mod %[4]d",
+		r.bits, ports, nodeSeed, plan.BucketCount)}
+	for high := 0; high < plan.BucketCount; high += 16 {
+		var row []string
+		for i := high; i < high+16; i++ {
+			row = append(row, fmt.Sprintf("-m mark --mark %#x -g %s", i, outcomes[i]))
+		}
+		rules = append(rules, fmt.Sprintf("-m mark --mark %s -g %s", masked(uint32(high), 0xf0), r.addShared(Mangle, "ROW", row...)))
+	}
+	return r.addShared(Mangle, "TBL", rules...)
+}
+
+func (r *renderer) bucket(b *plan.Balancer, bucket plan.Bucket) string {
+	rules := []string{r.resetMark(b)}
+	if bucket.Owner.IsValid() {
+		hop := r.hop(b, []netip.Addr{bucket.Owner}, r.arriveWith(firstRelay))
+		rules = append(rules, fmt.Sprintf("%s-gt %d -g %s", r.ttl, firstRelay, hop))
+	}
+	return r.addShared(Mangle, "BKT", append(rules, notSYN+" -g "+r.stray(b, bucket.Formers))...)
+}
+
+// resetMark undoes HMARK, which overwrites the whole mark.
+func (r *renderer) resetMark(b *plan.Balancer) string {
+	return "-j MARK --set-xmark " + masked(r.marks.Route(b.Route), 0xffffffff)
+}

@@ -1,0 +1,138 @@
+package speaker
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+	"github.com/keeplb/keeplb/speaker/internal/addresses"
+	"github.com/keeplb/keeplb/speaker/internal/conntrack"
+	"github.com/keeplb/keeplb/speaker/internal/holding"
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+	"github.com/keeplb/keeplb/speaker/internal/routes"
+	"github.com/keeplb/keeplb/speaker/internal/rules"
+)
+
+// state compares the plan with the kernel, read afresh, and tries the members of the VIP check.
+func (f *forwarder) state(ctx context.Context, check netip.Addr) (report.State, error) {
+	state, err := f.readState(ctx)
+	if err == nil && len(state.Differences) > 0 {
+		// A change that was being applied during the first reading is no difference.
+		first := state.Differences
+		time.Sleep(forwardTick)
+		state, err = f.readState(ctx)
+		state.Differences = slices.DeleteFunc(state.Differences, func(d report.Difference) bool {
+			return !slices.ContainsFunc(first, func(e report.Difference) bool { return e.Name == d.Name && e.VIP == d.VIP })
+		})
+	}
+	if err == nil && check.IsValid() {
+		tryMembers(ctx, state.Listeners, check)
+	}
+	return state, err
+}
+
+func (f *forwarder) readState(ctx context.Context) (report.State, error) {
+	f.board.mu.Lock()
+	state := report.State{Summary: f.board.summary(), Backend: string(f.backend)}
+	account, standings := f.board.forwarding, f.board.standings
+	f.board.mu.Unlock()
+
+	dumps := map[rules.Family]rules.Dump{}
+	for _, family := range families {
+		dump, err := f.iptables(family).Save(ctx)
+		if err != nil && len(account.rules[family]) > 0 {
+			return state, err
+		}
+		if dumps[family] = dump; account.rules != nil {
+			state.Differences = append(state.Differences, rules.Differences(account.rules[family], dump)...)
+		}
+	}
+	found, err := addresses.Kernel{}.List()
+	if err != nil {
+		return state, err
+	}
+	state.Differences = append(state.Differences, addressDifferences(account.plan, standings, found)...)
+	have, err := routes.Observe()
+	if err != nil {
+		return state, err
+	}
+	if account.routes != nil {
+		state.Differences = append(state.Differences, routes.Differences(account.routes, have)...)
+	}
+
+	open := map[netip.AddrPort]int{}
+	if _, err := conntrack.Sweep(func(flow conntrack.Flow) bool {
+		if flow.Open && f.marks.Outside(flow.Mark) {
+			open[flow.Listener]++
+		}
+		return false
+	}); err != nil {
+		return state, err
+	}
+	for _, b := range account.plan.Balancers {
+		for _, s := range b.Services {
+			for _, l := range s.Listeners {
+				listener := report.Listener{
+					VIP: b.VIP, Service: s.Key, Listener: l.String(), Members: append([]report.Member{}, l.Members...),
+					Actual: dumps[familyOf(b.VIP)].Targets(b.VIP, l.String()),
+				}
+				if l.Protocol == record.TCP {
+					listener.Connections = open[netip.AddrPortFrom(b.VIP, l.Port)]
+				}
+				state.Listeners = append(state.Listeners, listener)
+			}
+		}
+	}
+	return state, nil
+}
+
+func addressDifferences(p plan.Plan, standings map[netip.Addr]holding.Standing, found map[netip.Addr]addresses.Found) []report.Difference {
+	var differences []report.Difference
+	for _, b := range p.Balancers {
+		address, exists := found[b.VIP]
+		role, onLink := standings[b.VIP].Role, exists && address.Link == b.Link.Index
+		d := report.Difference{Object: report.AddressObject, Name: b.VIP.String(), VIP: b.VIP}
+		switch {
+		case role == report.Holder && !onLink:
+			d.Action, d.Wanted = report.Create, fmt.Appendf(nil, `{"address":%q,"interface":%q}`, b.VIP, b.Link.Name)
+		case role != report.Holder && role != report.Leaving && onLink:
+			d.Action = report.Delete
+		default:
+			continue
+		}
+		differences = append(differences, d)
+	}
+	return differences
+}
+
+// tryMembers opens a connection to each TCP member of one VIP that is up.
+func tryMembers(ctx context.Context, listeners []report.Listener, vip netip.Addr) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	var group errgroup.Group
+	group.SetLimit(32)
+	for _, l := range listeners {
+		for i, member := range l.Members {
+			if l.VIP != vip || l.Listener[:3] != string(record.TCP) || member.Out != "" {
+				continue
+			}
+			group.Go(func() error {
+				conn, err := (&net.Dialer{Timeout: time.Second}).DialContext(ctx, "tcp", member.Address.String())
+				if err == nil {
+					_ = conn.Close()
+				} else if ctx.Err() == nil {
+					l.Members[i].Refused = err.Error()
+				}
+				return nil
+			})
+		}
+	}
+	_ = group.Wait() // no attempt returns an error
+}

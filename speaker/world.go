@@ -1,0 +1,128 @@
+package speaker
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/report"
+	"github.com/keeplb/keeplb/speaker/internal/holding"
+	"github.com/keeplb/keeplb/speaker/internal/liveness"
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+	"github.com/keeplb/keeplb/speaker/internal/rules"
+)
+
+// world tells the Holder what the plan, the probes and the other speakers say of each VIP.
+func (f *forwarder) world(reachable map[string]report.Summary) holding.World {
+	w := holding.World{Posts: map[netip.Addr]holding.Post{}, NodeMACs: map[string]bool{}, NodeAddresses: map[netip.Addr]bool{}}
+	for _, peer := range f.Peers {
+		for _, link := range peer.Links {
+			w.NodeMACs[link.MAC] = true
+			for _, own := range link.Addresses {
+				w.NodeAddresses[own.Addr()] = true
+			}
+		}
+	}
+	// A node's other link on the same segment answers ARP for the VIP too.
+	for _, link := range f.links.Links {
+		w.NodeMACs[link.MAC.String()] = true
+	}
+	healths := liveness.Judge(f.plan.Segments, f.States)
+	preferred := map[netip.Addr]map[string]bool{}
+	for _, b := range f.plan.Balancers {
+		post := holding.Post{Link: b.Link, Health: healths[b.Link.Name], Venue: b.Venue, Paused: b.Paused}
+		if b.Link.Name == "" {
+			post.Health, post.Unfit = liveness.Health{}, "this node has no link for the address"
+			if at := slices.IndexFunc(b.Problems, func(p report.Problem) bool { return p.Reason == report.NoInterface }); at >= 0 {
+				post.Unfit = b.Problems[at].Message
+			}
+		} else if f.applied[b.VIP] == "" {
+			post.Unfit = "the load balancer's rules are not in the kernel yet"
+		}
+		w.Posts[b.VIP], preferred[b.VIP] = post, b.Preferred
+	}
+	for node, peer := range reachable {
+		for _, lb := range peer.LoadBalancers {
+			post, known := w.Posts[lb.VIP]
+			if _, dead := f.Deaths[node]; !known || dead {
+				continue
+			}
+			standby := lb.Role == report.Standby
+			post.PeerHolds = post.PeerHolds || lb.Role == report.Holder
+			post.PeerStandsBy = post.PeerStandsBy || standby
+			post.PeerActivated = post.PeerActivated || standby || lb.Role == report.Holder || lb.Role == report.Leaving
+			post.PeerHearsOwner = post.PeerHearsOwner || slices.ContainsFunc(lb.Problems, isConflict)
+			post.Outranked = post.Outranked || (standby && preferred[lb.VIP][node] && !preferred[lb.VIP][f.Node])
+			w.Posts[lb.VIP] = post
+		}
+	}
+	return w
+}
+
+func isConflict(p report.Problem) bool { return p.Reason == report.AddressConflict }
+
+// A node's connections are forgotten only after this, so that a blip of our own link ends none.
+const buryAfter = 2 * time.Second
+
+// deadAddresses returns the members on nodes that have stayed dead.
+func (f *forwarder) deadAddresses(now time.Time) map[netip.Addr]bool {
+	addresses, buried := map[netip.Addr]bool{}, map[string]bool{}
+	for name, death := range f.Deaths {
+		if now.Sub(death.Since) < buryAfter {
+			f.plan.Unsettled = true
+		} else if death.Back.IsZero() {
+			buried[name] = true
+			node, _ := f.View.Node(name)
+			for _, addr := range node.Addresses {
+				addresses[addr] = true
+			}
+		}
+	}
+	if len(buried) == 0 {
+		return addresses
+	}
+	for _, all := range f.View.Slices {
+		for _, slice := range all {
+			for _, endpoint := range slice.Endpoints {
+				if buried[endpoint.Node] {
+					addresses[endpoint.Address] = true
+				}
+			}
+		}
+	}
+	return addresses
+}
+
+// forwarding is the forwarder's account for the board.
+func (f *forwarder) forwarding(wanted map[rules.Family]rules.Ruleset) forwarding {
+	account := forwarding{
+		plan: f.plan, rules: wanted, routes: f.routes, view: f.View, applied: f.applied,
+		ready: f.failure == nil, settled: f.settled, dead: slices.Sorted(maps.Keys(f.Deaths)),
+		shadowed: map[netip.Addr]report.Problem{},
+	}
+	if f.failure != nil {
+		account.problems = []report.Problem{{Reason: report.RulesFailed, Blocking: true, Message: fmt.Sprintf(
+			"Node %s cannot apply its rules: %.600v. See its speaker's log, and check that its kernel has iptables with conntrack and nat.", f.Node, f.failure)}}
+	}
+	for _, b := range f.plan.Balancers {
+		if (*f.shadowed.Load())[familyOf(b.VIP)] && b.Link.Name != "" && b.Link.Name != f.links.Default(b.VIP) {
+			account.shadowed[b.VIP] = shadowProblem(f.Node, b)
+		}
+	}
+	return account
+}
+
+func familyOf(vip netip.Addr) rules.Family {
+	if vip.Is4() {
+		return rules.IPv4
+	}
+	return rules.IPv6
+}
+
+func shadowProblem(node string, b plan.Balancer) report.Problem {
+	return report.Problem{Reason: report.RulesShadowed, Blocking: b.Link.StrictReversePath, Message: fmt.Sprintf(
+		"On node %s, Calico accepts established packets before keeplb can mark them, so replies from %s follow the default route and not %s. "+
+			"Set iptablesMangleAllowAction: Return in Calico's FelixConfiguration.", node, b.VIP, b.Link.Name)}
+}
