@@ -1,0 +1,67 @@
+package arrange
+
+import (
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/keeplb/keeplb/controller/internal/speakers"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+// Eviction is an election pod that should run elsewhere.
+type Eviction struct {
+	Pod *corev1.Pod
+	// Why completes "because its node …".
+	Why string
+}
+
+// Evict returns the one pod to delete now, if any. The scheduler does not move a pod when labels
+// or endpoints change. settled is true when every pod is as well placed as it can be.
+func Evict(f Facts, a Arrangement) (eviction Eviction, settled bool) {
+	misplaced := f.misplaced(a)
+	if len(misplaced) == 0 {
+		return Eviction{}, !slices.ContainsFunc(f.Pods, func(pod *corev1.Pod) bool { return !Ready(pod) }) && len(f.Pods) >= f.Replicas
+	}
+	eviction = misplaced[0]
+	for _, other := range misplaced {
+		if !f.holds(other.Pod) {
+			eviction = other
+			break
+		}
+	}
+	// Until the last move has ended, a free node is about to be taken, and the pod may be the only one.
+	busy := func(pod *corev1.Pod) bool {
+		return pod.DeletionTimestamp != nil || (pod != eviction.Pod && !Ready(pod))
+	}
+	if len(f.Pods) < f.Replicas || slices.ContainsFunc(f.Pods, busy) {
+		return Eviction{}, false
+	}
+	return eviction, false
+}
+
+func (f Facts) misplaced(a Arrangement) []Eviction {
+	free := slices.DeleteFunc(slices.Clone(a.Open), func(node string) bool {
+		return slices.ContainsFunc(f.Pods, func(pod *corev1.Pod) bool { return pod.Spec.NodeName == node })
+	})
+	var found []Eviction
+	for _, pod := range f.Pods {
+		node := pod.Spec.NodeName
+		switch {
+		case node == "":
+		case !f.Candidates.Has(node) && len(a.Open) > 0:
+			found = append(found, Eviction{pod, "is no longer a candidate"})
+		case len(f.Local) > 0 && !f.hasEndpoint(node) && slices.ContainsFunc(free, f.hasEndpoint):
+			found = append(found, Eviction{pod, "has no ready pod of the Service, and another candidate has one"})
+		}
+	}
+	return found
+}
+
+func (f Facts) hasEndpoint(node string) bool {
+	return slices.ContainsFunc(f.Local, func(local Local) bool { return local.Nodes[node] })
+}
+
+func (f Facts) holds(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(f.Reports, func(r speakers.Report) bool { return r.Node == pod.Spec.NodeName && r.Role == report.Holder })
+}

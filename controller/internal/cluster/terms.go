@@ -1,0 +1,90 @@
+package cluster
+
+import (
+	"net/netip"
+	"slices"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/controller/internal/ledger"
+	"github.com/keeplb/keeplb/internal/deployment"
+	"github.com/keeplb/keeplb/internal/record"
+)
+
+// Objects are indexed by their addresses, in canonical form, and by IBM's owner id.
+
+func serviceTerms(service *corev1.Service) []string {
+	return append(canonical(slices.Concat(
+		ledger.StatusAddresses(service), parseAll(service.Spec.ClusterIPs), parseAll(service.Spec.ExternalIPs),
+	)), deployment.Owner(service.UID))
+}
+
+func deploymentTerms(d *appsv1.Deployment) []string {
+	if vip, owner, ok := deployment.Identify(d); ok {
+		return []string{vip.String(), owner}
+	}
+	return nil
+}
+
+func labelTerms[T metav1.Object](object T) []string {
+	if vip, err := record.ParseDashed(object.GetLabels()[record.LabelIP]); err == nil {
+		return []string{vip.String(), object.GetLabels()[record.LabelOwner]}
+	}
+	return nil
+}
+
+func podTerms(pod *corev1.Pod) []string { return append(labelTerms(pod), onNode(pod.Spec.NodeName)) }
+
+func onNode(name string) string { return "node/" + name }
+
+func nodeTerms(node *corev1.Node) []string {
+	var texts []string
+	for _, address := range node.Status.Addresses {
+		texts = append(texts, address.Address)
+	}
+	return canonical(parseAll(texts))
+}
+
+func sliceTerms(slice *discoveryv1.EndpointSlice) []string {
+	return []string{slice.Namespace + "/" + slice.Labels[discoveryv1.LabelServiceName]}
+}
+
+// parseAll returns those of the texts that are addresses.
+func parseAll(texts []string) []netip.Addr {
+	var addrs []netip.Addr
+	for _, text := range texts {
+		if addr, err := netip.ParseAddr(text); err == nil {
+			addrs = append(addrs, addr.Unmap())
+		}
+	}
+	return addrs
+}
+
+func canonical(addrs []netip.Addr) []string {
+	texts := make([]string, len(addrs))
+	for i, addr := range addrs {
+		texts[i] = addr.String()
+	}
+	return texts
+}
+
+// trimNode keeps what placement reads, so that a heartbeat changes nothing.
+func trimNode(node *corev1.Node) {
+	status := corev1.NodeStatus{Addresses: node.Status.Addresses}
+	for _, c := range node.Status.Conditions {
+		if c.Type == corev1.NodeReady {
+			status.Conditions = []corev1.NodeCondition{{Type: c.Type, Status: c.Status}}
+		}
+	}
+	node.Annotations, node.Status = nil, status
+}
+
+func trimSlice(slice *discoveryv1.EndpointSlice) {
+	slice.Annotations, slice.OwnerReferences, slice.Ports = nil, nil, nil
+	for i, e := range slice.Endpoints {
+		slice.Endpoints[i] = discoveryv1.Endpoint{NodeName: e.NodeName, Conditions: e.Conditions}
+	}
+}

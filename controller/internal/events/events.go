@@ -1,0 +1,111 @@
+// Package events writes Kubernetes events: news once, and standing warnings for as long as they stand.
+package events
+
+import (
+	"context"
+	"math"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	typed "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/tools/record"
+)
+
+// maxMessage leaves room for a list of free IPv6 addresses.
+const maxMessage = 4096
+
+// Warning is one warning about one object.
+type Warning struct {
+	Object          corev1.ObjectReference
+	Reason, Message string
+}
+
+// Recorder writes events in the background. It is not safe for concurrent use.
+type Recorder struct {
+	broadcaster record.EventBroadcaster
+	recorder    record.EventRecorder
+	// standing says, for each topic, when each of its warnings was last written.
+	standing map[string]map[Warning]time.Time
+}
+
+// Start returns a Recorder that writes until ctx ends or Stop is called.
+func Start(ctx context.Context, client typed.EventsGetter) *Recorder {
+	// By default client-go drops an object's events after 25, and merges those of one reason
+	// after 10. Here only a message that keeps recurring is throttled.
+	broadcaster := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
+		MaxEvents:   math.MaxInt32,
+		KeyFunc:     func(e *corev1.Event) (string, string) { return identity(e), e.Message },
+		SpamKeyFunc: identity,
+		QPS:         0.1,
+	}))
+	broadcaster.StartRecordingToSink(&typed.EventSinkImpl{Interface: client.Events("")})
+	return &Recorder{
+		broadcaster: broadcaster,
+		recorder:    broadcaster.NewRecorder(runtime.NewScheme(), corev1.EventSource{Component: "keeplb"}),
+		standing:    map[string]map[Warning]time.Time{},
+	}
+}
+
+func identity(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Reason + e.Message }
+
+// Stop ends the background work.
+func (r *Recorder) Stop() { r.broadcaster.Shutdown() }
+
+// About refers to an object. It leaves out the version, so that the reference is stable.
+func About(apiVersion, kind string, object metav1.Object) corev1.ObjectReference {
+	return corev1.ObjectReference{
+		APIVersion: apiVersion, Kind: kind,
+		Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID(),
+	}
+}
+
+// Tell writes a Normal event.
+func (r *Recorder) Tell(object corev1.ObjectReference, reason, message string) {
+	r.recorder.Event(&object, corev1.EventTypeNormal, reason, Clip(message))
+}
+
+// Warn writes a warning once.
+func (r *Recorder) Warn(w Warning) {
+	r.recorder.Event(&w.Object, corev1.EventTypeWarning, w.Reason, Clip(w.Message))
+}
+
+// Stand replaces a topic's standing warnings, and writes those that are new.
+func (r *Recorder) Stand(topic string, warnings ...Warning) {
+	before := r.standing[topic]
+	if delete(r.standing, topic); len(warnings) == 0 {
+		return
+	}
+	after := map[Warning]time.Time{}
+	for _, w := range warnings {
+		if written, stood := before[w]; stood {
+			after[w] = written
+		} else if _, repeated := after[w]; !repeated {
+			r.Warn(w)
+			after[w] = time.Now()
+		}
+	}
+	r.standing[topic] = after
+}
+
+// Repeat writes the standing warnings that are older than age again, before their events expire.
+func (r *Recorder) Repeat(age time.Duration) {
+	for _, warnings := range r.standing {
+		for w, written := range warnings {
+			if time.Since(written) >= age {
+				r.Warn(w)
+				warnings[w] = time.Now()
+			}
+		}
+	}
+}
+
+// Clip bounds the message of an event or a condition.
+func Clip(message string) string {
+	if len(message) <= maxMessage {
+		return message
+	}
+	return strings.ToValidUTF8(message[:maxMessage], "") + "…"
+}

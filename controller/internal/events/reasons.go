@@ -1,0 +1,26 @@
+package events
+
+// The reasons of events. A speaker's problem has the speaker's reason instead.
+const (
+	// Those of IBM and of Kubernetes' service controller, which runbooks search for.
+	Ensuring        = "EnsuringLoadBalancer"
+	Ensured         = "EnsuredLoadBalancer"
+	Creating        = "CreatingLoadBalancer"
+	Created         = "CreatedLoadBalancer"
+	Deleting        = "DeletingLoadBalancer"
+	Deleted         = "DeletedLoadBalancer"
+	CreatingFailed  = "CreatingCloudLoadBalancerFailed"
+	UpdatingFailed  = "UpdatingCloudLoadBalancerFailed"
+	DeletingFailed  = "DeletingCloudLoadBalancerFailed"
+	EvictingFailed  = "DeletingLoadBalancerPodFailed"
+	VerifyingFailed = "VerifyingCloudLoadBalancerFailed"
+	Recovered       = "CloudLoadBalancerNormalEvent"
+
+	CheckRequest       = "CheckRequest"
+	StatusContested    = "StatusContested"
+	InvalidPool        = "InvalidPool"
+	DeploymentRepaired = "DeploymentRepaired"
+	ElectionPodMoved   = "ElectionPodMoved"
+	UpgradeWaiting     = "UpgradeWaiting"
+	UpgradeHalted      = "UpgradeHalted"
+)

@@ -1,0 +1,119 @@
+package ledger
+
+import (
+	"net/netip"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/keeplb/keeplb/controller/internal/readiness"
+	"github.com/keeplb/keeplb/internal/deployment"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/request"
+)
+
+// claimed returns the addresses that the Service had before the ledger knew it: those in its
+// status, else that of a Deployment that IBM made for it.
+func (p *planner) claimed() []netip.Addr {
+	claimed := slices.DeleteFunc(StatusAddresses(p.service), func(addr netip.Addr) bool { return !p.inFamily(addr) })
+	if len(claimed) > 0 {
+		return claimed
+	}
+	for _, inherited := range p.cluster.Inherited(deployment.Owner(p.service.UID)) {
+		if _, known := p.balancers[inherited.VIP]; !known && p.inFamily(inherited.VIP) {
+			return []netip.Addr{inherited.VIP}
+		}
+	}
+	return nil
+}
+
+// adoptOne gives the Service the address that it has already, whatever it asks for.
+func (p *planner) adoptOne(claimed []netip.Addr) {
+	b, refusal := Balancer{}, refuse(readiness.NotAdopted, "The status has several %s addresses, and keeplb serves one of each family. "+
+		"It leaves them alone. Remove all but one from the status.", p.family)
+	if len(claimed) == 1 {
+		b, refusal = p.adopt(claimed[0])
+	}
+	if refusal != nil {
+		p.refuse(refusal)
+		p.plan.Untouched = append(p.plan.Untouched, claimed...)
+		p.plan.Awaited = append(p.plan.Awaited, claimed...)
+		p.plan.Wanting = true
+		return
+	}
+	if !p.request.Spoiled(request.PartAddress) {
+		p.noteMismatch(b)
+	}
+	p.grant(b)
+}
+
+func (p *planner) adopt(vip netip.Addr) (Balancer, *Refusal) {
+	if b, ok := p.balancers[vip]; ok {
+		return p.rejoin(b)
+	}
+	owner := ""
+	for _, use := range p.cluster.Uses(vip) {
+		switch {
+		case use.Kind == Deployment && (use.Name == p.key || use.Name == ""):
+			owner = use.Owner
+		// Of two Services of ours with this status, the second will have to join the first.
+		case use.Kind == Pod, use.Kind == Status && use.Ours, use.Kind == ExternalIP && use.Name == p.key:
+		default:
+			return Balancer{}, notAdopted(vip, "it is "+string(use.Kind)+". End that use; if two Services share the address, give keeplb both")
+		}
+	}
+	network, ok := p.adoptedNetwork(vip)
+	if !ok {
+		return Balancer{}, notAdopted(vip, "it is in no subnet. Add it to one; or, for a new address, clear the status or recreate the Service")
+	}
+	b, refusal := p.found(vip, network)
+	if owner != "" {
+		b.Owner = owner
+	}
+	return b, refusal
+}
+
+// adoptedNetwork prefers what the pool says. IBM's Deployment needs no pool, and knows its VLAN.
+func (p *planner) adoptedNetwork(vip netip.Addr) (record.Network, bool) {
+	inherited := p.cluster.Inherited(deployment.Owner(p.service.UID))
+	at := slices.IndexFunc(inherited, func(r record.Record) bool { return r.VIP == vip })
+	if subnet := p.pools.Pool.Find(vip, p.request.Address.Reserved); subnet != nil {
+		return networkOf(subnet, vip, p.private()), true
+	}
+	if at < 0 {
+		return record.Network{}, false
+	}
+	network := inherited[at].Network
+	network.Reserved, network.Zone = p.request.Address.Reserved, p.request.Address.Zone
+	return network, true
+}
+
+// rejoin adopts an address that another Service has been given already. The status shows that
+// they shared it, but not who came first, so the consent of either will do.
+func (p *planner) rejoin(b Balancer) (Balancer, *Refusal) {
+	if b.Released() {
+		return Balancer{}, stopping(b.VIP)
+	}
+	first := b.Services[0]
+	linked := p.linked(b) || b.Terms[first.Key()].ByID
+	consent := p.consents(b) || p.terms.admits(first.Namespace)
+	switch {
+	case p.servedBefore(b.VIP) || (linked && consent):
+		return p.enter(b)
+	case linked:
+		return Balancer{}, p.noConsent(b)
+	}
+	return Balancer{}, notAdopted(b.VIP, "another Service has it. Give both the same "+request.KeyShareKey+", or recreate this one")
+}
+
+// servedBefore reports whether keeplb itself wrote the address into the status.
+func (p *planner) servedBefore(vip netip.Addr) bool {
+	_, identified := p.service.Annotations[request.KeyID]
+	return identified && slices.ContainsFunc(p.service.Status.LoadBalancer.Ingress, func(in corev1.LoadBalancerIngress) bool {
+		return in.IP == vip.String() && in.IPMode != nil && *in.IPMode == corev1.LoadBalancerIPModeProxy
+	})
+}
+
+func notAdopted(vip netip.Addr, why string) *Refusal {
+	return refuse(readiness.NotAdopted, "keeplb leaves %s in the status and does not serve it, because %s.", vip, why)
+}

@@ -1,0 +1,215 @@
+// Package readiness judges whether a load balancer serves a Service, from what the speakers
+// report and what its election pods do. It is pure.
+package readiness
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/keeplb/keeplb/controller/internal/speakers"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+// maxProblems bounds what is shown of a fault that every node reports.
+const maxProblems = 4
+
+// Facts is what is known of one load balancer.
+type Facts struct {
+	VIP    netip.Addr
+	Digest string
+	// Reports has passed through Credible.
+	Reports []speakers.Report
+	// Deployment is nil if it is missing.
+	Deployment *appsv1.Deployment
+	// Pods is sorted by name.
+	Pods []*corev1.Pod
+	// Unreachable lists the nodes of Pods whose speakers do not answer.
+	Unreachable []string
+	// NoCandidates gives the cause and the fix if no node may run an election pod.
+	NoCandidates string
+	// Near says that the election pods must run beside the Service's pods.
+	Near bool
+}
+
+// Verdict is the state of one load balancer for one Service.
+type Verdict struct {
+	Reason, Message string
+	// Problems are the speakers' problems that concern the Service, whether or not they decided.
+	Problems []report.Problem
+}
+
+// Ready reports whether the Service is served.
+func (v Verdict) Ready() bool { return v.Reason == Serving }
+
+// Credible drops the last reports of silent speakers that no longer count: those older than
+// memory, and a holder's once another node reports holding. It also returns the time until the
+// next one expires, or 0.
+func Credible(reports []speakers.Report, now time.Time, memory time.Duration) (kept []speakers.Report, expiry time.Duration) {
+	succeeded := slices.ContainsFunc(reports, func(r speakers.Report) bool { return r.Role == report.Holder && r.Silent.IsZero() })
+	for _, r := range reports {
+		if !r.Silent.IsZero() {
+			left := memory - now.Sub(r.Silent)
+			if left <= 0 || (succeeded && r.Role == report.Holder) {
+				continue
+			}
+			expiry = min(cmp.Or(expiry, left), left)
+		}
+		kept = append(kept, r)
+	}
+	return kept, expiry
+}
+
+// Nodes returns the nodes that report the role.
+func Nodes(reports []speakers.Report, role report.Role) []string {
+	var nodes []string
+	for _, r := range reports {
+		if r.Role == role {
+			nodes = append(nodes, r.Node)
+		}
+	}
+	return nodes
+}
+
+// Judge returns the verdict for one of the load balancer's Services.
+func Judge(f Facts, service record.Service) Verdict {
+	var v Verdict
+	switch holders := Nodes(f.Reports, report.Holder); len(holders) {
+	case 0:
+		v = f.noHolder(service)
+	case 1:
+		at := slices.IndexFunc(f.Reports, func(r speakers.Report) bool { return r.Role == report.Holder })
+		v = f.held(f.Reports[at], service)
+	default:
+		v = Verdict{Reason: TwoHolders, Message: fmt.Sprintf("%s is held by %s at once, so they do not hear each other's VRRP adverts. "+
+			"Allow IP protocol 112 and multicast between them, or run the controller with --unicast.", f.VIP, strings.Join(holders, " and "))}
+	}
+	// The nodes that take part in the election come first.
+	for _, role := range []report.Role{report.Holder, report.Leaving, report.Faulted, report.Standby, report.Bystander} {
+		for _, p := range f.problems(service, role) {
+			if len(v.Problems) < maxProblems && !slices.Contains(v.Problems, p) {
+				v.Problems = append(v.Problems, p)
+			}
+		}
+	}
+	for _, p := range v.Problems {
+		if !strings.Contains(v.Message, p.Message) {
+			v.Message += " " + p.Message
+		}
+	}
+	return v
+}
+
+func (f Facts) problems(service record.Service, roles ...report.Role) []report.Problem {
+	var found []report.Problem
+	for _, r := range f.Reports {
+		for _, p := range r.Problems {
+			// What keeps a node from standing is no news while it is not asked to.
+			idle := r.Role == report.Bystander && p.Reason == report.NoInterface
+			if slices.Contains(roles, r.Role) && !idle && (p.Service == "" || p.Service == service.Key()) {
+				found = append(found, p)
+			}
+		}
+	}
+	return found
+}
+
+func blocked(problems []report.Problem) (Verdict, bool) {
+	for _, p := range problems {
+		if p.Blocking {
+			return Verdict{Reason: string(p.Reason), Message: p.Message}, true
+		}
+	}
+	return Verdict{}, false
+}
+
+func (f Facts) held(holder speakers.Report, service record.Service) Verdict {
+	if v, ok := blocked(f.problems(service, report.Holder)); ok {
+		return v
+	}
+	if holder.Record != f.Digest {
+		return Verdict{Reason: Applying, Message: fmt.Sprintf("Node %s holds %s, and has not applied the latest change. "+
+			"If this lasts, read the log of its speaker, and check that it reaches the API server.", holder.Node, f.VIP)}
+	}
+	idle := func(s report.Service) bool { return s.Service == service.Key() && s.MembersUp == 0 }
+	if service.Forwarding != record.ServiceProxy && slices.ContainsFunc(holder.Services, idle) {
+		return Verdict{Reason: string(report.NoMembers), Message: fmt.Sprintf("Node %s holds %s, and has no member to send traffic to. "+
+			"Check that the Service has ready pods, and that its selector and target ports match them.", holder.Node, f.VIP)}
+	}
+	standby := "there is no standby"
+	if standbys := Nodes(f.Reports, report.Standby); len(standbys) > 0 {
+		standby = "standby: " + strings.Join(standbys, ", ")
+	}
+	v := Verdict{Reason: Serving, Message: fmt.Sprintf("%s is held by node %s; %s.", f.VIP, holder.Node, standby)}
+	if f.NoCandidates != "" {
+		v.Message += " Its election pods cannot be replaced. " + f.NoCandidates
+	}
+	return v
+}
+
+func (f Facts) noHolder(service record.Service) Verdict {
+	because := func(reason, format string, args ...any) Verdict {
+		return Verdict{Reason: reason, Message: fmt.Sprintf("No node holds %s. ", f.VIP) + fmt.Sprintf(format, args...)}
+	}
+	name := record.Namespace + "/" + record.DeploymentName(f.VIP)
+	if v, ok := blocked(f.problems(service, report.Faulted, report.Standby, report.Leaving)); ok {
+		return because(v.Reason, "%s", v.Message)
+	}
+	switch {
+	case f.Deployment == nil:
+		return because(DeploymentMissing, "Deployment %s is missing. keeplb restores it, unless the Service has keeplb.io/paused.", name)
+	case f.NoCandidates != "":
+		return because(NoEligibleNodes, "%s", f.NoCandidates)
+	case f.Deployment.Spec.Replicas != nil && *f.Deployment.Spec.Replicas == 0:
+		return because(ElectionPending, "Deployment %s is scaled to 0. Scale it to 2.", name)
+	case len(f.Unreachable) > 0:
+		return because(SpeakerUnreachable, "The speaker on %s does not answer the controller. "+
+			"Check that the node and its keeplb-speaker pod run, and that the speaker's port is open.", strings.Join(f.Unreachable, " and "))
+	}
+	if obstacle := f.obstacle(); obstacle != "" {
+		return because(ElectionPending, "%s", obstacle)
+	}
+	return because(NoHolder, "No election pod has become master. Read the logs of the pods of Deployment %s.", name)
+}
+
+// obstacle says what keeps the election pods from running, if anything.
+func (f Facts) obstacle() string {
+	var unscheduled string
+	scheduled := false
+	for _, pod := range f.Pods {
+		scheduled = scheduled || pod.Spec.NodeName != ""
+		for _, c := range pod.Status.ContainerStatuses {
+			if w := c.State.Waiting; w != nil {
+				return fmt.Sprintf("Election pod %s on node %s does not start (%s). See kubectl -n %s describe pod %[1]s.",
+					pod.Name, pod.Spec.NodeName, w.Reason, pod.Namespace)
+			}
+		}
+		for _, c := range pod.Status.Conditions {
+			if c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse {
+				unscheduled = strings.TrimSuffix(c.Message, ".")
+			}
+		}
+	}
+	switch {
+	case !scheduled && unscheduled != "" && f.Near:
+		return "The election pods cannot be scheduled: " + unscheduled + ". With externalTrafficPolicy Local they run beside " +
+			"the Service's pods: start those on a node that may hold the address."
+	case !scheduled && unscheduled != "":
+		return "The election pods cannot be scheduled: " + unscheduled + ". Make room on a candidate node, " +
+			"or tolerate its taints with --election-tolerations."
+	}
+	for _, c := range f.Deployment.Status.Conditions {
+		if c.Type == appsv1.DeploymentReplicaFailure && c.Status == corev1.ConditionTrue {
+			return "The election pods cannot be created: " + strings.TrimSuffix(c.Message, ".") +
+				". Check the Pod Security labels and quotas of namespace " + record.Namespace + "."
+		}
+	}
+	return ""
+}

@@ -1,0 +1,180 @@
+package reconcile
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/controller/internal/events"
+	"github.com/keeplb/keeplb/controller/internal/ledger"
+	"github.com/keeplb/keeplb/controller/internal/mirror"
+	"github.com/keeplb/keeplb/internal/deployment"
+	"github.com/keeplb/keeplb/internal/record"
+)
+
+// writeDeployment creates or updates the load balancer's Deployment, if anything differs.
+func (r *reconciler) writeDeployment(ctx context.Context, b ledger.Balancer) error {
+	state, live := r.stateAt(b.VIP), r.cluster.Deployment(b.VIP)
+	switch {
+	case live == nil && b.Paused && state.seen != nil:
+		return nil
+	case live == nil:
+		return r.createDeployment(ctx, b, state)
+	}
+	state.seen = live
+	wanted := live.DeepCopy()
+	if live.DeletionTimestamp == nil && !b.Released() {
+		if shape, ok := r.shapeOf(b, live); ok {
+			wanted = deployment.Repair(live, shape)
+		}
+	}
+	stamp(wanted, b)
+	if deployment.Equal(wanted, live) || state.rewritten(live, wanted) {
+		return nil
+	}
+	written, err := r.Client.AppsV1().Deployments(record.Namespace).Update(ctx, wanted, metav1.UpdateOptions{})
+	if apierrors.IsNotFound(err) {
+		r.cluster.Deployments.Deleted(live)
+		return r.writeDeployment(ctx, b)
+	}
+	if err != nil {
+		return fmt.Errorf("update deployment %s: %w", mirror.Key(live), err)
+	}
+	r.cluster.Deployments.Wrote(written)
+	if state.written == nil || state.written.Generation != live.Generation {
+		r.tellRepaired(b, live, wanted)
+	}
+	state.seen, state.written = written, written
+	return nil
+}
+
+// rewritten reports whether live differs from wanted only by what the API server made of our
+// last write, such as a new default or a webhook's addition. Writing again would never end.
+func (s *balancerState) rewritten(live, wanted *appsv1.Deployment) bool {
+	return s.written != nil && s.written.UID == live.UID && equality.Semantic.DeepEqual(s.written.Spec, live.Spec) &&
+		maps.Equal(live.Annotations, wanted.Annotations) && maps.Equal(live.Labels, wanted.Labels)
+}
+
+// stamp puts the record on a Deployment, with the label by which speakers find it.
+func stamp(d *appsv1.Deployment, b ledger.Balancer) {
+	metav1.SetMetaDataLabel(&d.ObjectMeta, record.LabelApp, record.App)
+	for key, value := range b.Annotations() {
+		metav1.SetMetaDataAnnotation(&d.ObjectMeta, key, value)
+	}
+}
+
+func (r *reconciler) createDeployment(ctx context.Context, b ledger.Balancer, state *balancerState) error {
+	var lost *appsv1.Deployment
+	if _, known := r.ledger.Get(b.VIP); known && !b.Released() {
+		lost = state.seen
+	}
+	wanted := r.newDeployment(b, lost)
+	written, err := r.Client.AppsV1().Deployments(record.Namespace).Create(ctx, wanted, metav1.CreateOptions{})
+	if err != nil {
+		return fmt.Errorf("create deployment %s: %w", mirror.Key(wanted), err)
+	}
+	slog.Info("created a load balancer's Deployment", "vip", b.VIP, "subnet", b.Network.Subnet, "restored", lost != nil)
+	r.cluster.Deployments.Wrote(written)
+	state.seen, state.written = written, written
+	if lost != nil {
+		for _, service := range r.servicesOf(b) {
+			r.warnNotFound(service)
+		}
+	}
+	return nil
+}
+
+// newDeployment builds a Deployment, with the user's changes and the release of one that was lost.
+func (r *reconciler) newDeployment(b ledger.Balancer, lost *appsv1.Deployment) *appsv1.Deployment {
+	layout := r.arrange(b, lost)
+	shape := deployment.Shape{Settings: r.settings, Release: r.release, Placement: layout.Placement, AllAtOnce: len(layout.Open) < 2}
+	d := deployment.Wanted(b.VIP, b.Owner, shape)
+	if lost != nil {
+		if before, ok := deployment.ShapeOf(lost); ok && before.Reproducible() {
+			shape.Settings, shape.Release, shape.Upgrading = before.Settings, before.Release, before.Upgrading
+		}
+		d = deployment.Repair(lost, shape)
+		d.ObjectMeta = metav1.ObjectMeta{Namespace: d.Namespace, Name: d.Name, Labels: d.Labels, Annotations: d.Annotations}
+		d.Status = appsv1.DeploymentStatus{}
+		maps.DeleteFunc(d.Annotations, func(key, _ string) bool { return strings.HasPrefix(key, "deployment.kubernetes.io/") })
+	}
+	if b.Released() {
+		d.Spec.Replicas = new(int32(0)) // it only carries the release to the speakers
+	}
+	stamp(d, b)
+	return d
+}
+
+func (r *reconciler) tellRepaired(b ledger.Balancer, live, wanted *appsv1.Deployment) {
+	drift, _ := deployment.Drift(live)
+	if len(drift) == 0 || equality.Semantic.DeepEqual(live.Spec, wanted.Spec) {
+		return
+	}
+	var paths []string
+	for _, difference := range drift[:min(len(drift), 5)] {
+		paths = append(paths, difference.Path)
+	}
+	r.tellAll(b, live, events.DeploymentRepaired, fmt.Sprintf("Undid an edit of Deployment %s, at %s. "+
+		`To experiment with it, annotate the Service with keeplb.io/paused: "true".`, mirror.Key(live), strings.Join(paths, ", ")))
+}
+
+// writeBudget keeps a PodDisruptionBudget where one is wanted. With room for one pod, it would block every drain.
+func (r *reconciler) writeBudget(ctx context.Context, d *appsv1.Deployment, wanted bool) error {
+	if !wanted {
+		return r.deleteBudget(ctx, d.Name)
+	}
+	client := r.Client.PolicyV1().PodDisruptionBudgets(record.Namespace)
+	budget, live := deployment.Budget(d), r.cluster.Budgets.Get(mirror.Key(d))
+	var err error
+	switch {
+	case live == nil:
+		budget, err = client.Create(ctx, budget, metav1.CreateOptions{})
+	case equality.Semantic.DeepEqual(live.Spec, budget.Spec) && equality.Semantic.DeepEqual(live.OwnerReferences, budget.OwnerReferences):
+		return nil
+	default:
+		repaired := live.DeepCopy()
+		repaired.Spec, repaired.OwnerReferences = budget.Spec, budget.OwnerReferences
+		budget, err = client.Update(ctx, repaired, metav1.UpdateOptions{})
+	}
+	if apierrors.IsNotFound(err) && live != nil {
+		r.cluster.Budgets.Deleted(live) // collected with a deleted Deployment; this asks for another sync
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("write PodDisruptionBudget %s: %w", mirror.Key(d), err)
+	}
+	r.cluster.Budgets.Wrote(budget)
+	return nil
+}
+
+func (r *reconciler) deleteBudget(ctx context.Context, name string) error {
+	live := r.cluster.Budgets.Get(record.Namespace + "/" + name)
+	if live == nil {
+		return nil
+	}
+	return remove(ctx, r.Client.PolicyV1().PodDisruptionBudgets(record.Namespace), r.cluster.Budgets, live)
+}
+
+type deleter interface {
+	Delete(context.Context, string, metav1.DeleteOptions) error
+}
+
+// remove deletes exactly this object, and what it owns in the background.
+func remove[T mirror.Object](ctx context.Context, client deleter, from *mirror.Mirror[T], object T) error {
+	err := client.Delete(ctx, object.GetName(), metav1.DeleteOptions{
+		Preconditions:     metav1.NewUIDPreconditions(string(object.GetUID())),
+		PropagationPolicy: new(metav1.DeletePropagationBackground),
+	})
+	if err != nil && !apierrors.IsNotFound(err) {
+		return fmt.Errorf("delete %s: %w", mirror.Key(object), err)
+	}
+	from.Deleted(object)
+	return nil
+}

@@ -1,0 +1,114 @@
+package reconcile
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/keeplb/keeplb/controller/internal/mirror"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/request"
+)
+
+const finalizer = "service.kubernetes.io/load-balancer-cleanup"
+
+// errGone says that a Service was deleted under our hands. Its watch will say so too.
+var errGone = errors.New("the Service is gone")
+
+func ignoreGone(err error) error {
+	if errors.Is(err, errGone) {
+		return nil
+	}
+	return err
+}
+
+func withFinalizer(service *corev1.Service) []string {
+	if slices.Contains(service.Finalizers, finalizer) {
+		return service.Finalizers
+	}
+	return append(slices.Clone(service.Finalizers), finalizer)
+}
+
+func withoutFinalizer(service *corev1.Service) []string {
+	return slices.DeleteFunc(slices.Clone(service.Finalizers), func(name string) bool { return name == finalizer })
+}
+
+func condition(service *corev1.Service) *metav1.Condition {
+	return meta.FindStatusCondition(service.Status.Conditions, record.ConditionReady)
+}
+
+func wasServing(service *corev1.Service) bool {
+	return meta.IsStatusConditionTrue(service.Status.Conditions, record.ConditionReady)
+}
+
+func sameEntry(a, b *record.Service) bool { return reflect.DeepEqual(a, b) }
+
+type object = map[string]any
+
+// writeMetadata sets the finalizers and the load balancer's id; an empty id removes the annotation.
+func (r *reconciler) writeMetadata(ctx context.Context, service *corev1.Service, finalizers []string, id string) (*corev1.Service, error) {
+	changes := object{}
+	if !slices.Equal(finalizers, service.Finalizers) {
+		changes["finalizers"] = finalizers
+	}
+	if id != service.Annotations[request.KeyID] {
+		var value any // null removes it
+		if id != "" {
+			value = id
+		}
+		changes["annotations"] = object{request.KeyID: value}
+	}
+	if len(changes) == 0 {
+		return service, nil
+	}
+	changes["resourceVersion"] = service.ResourceVersion
+	written, err := r.patch(ctx, service, object{"metadata": changes})
+	if err == nil && service.DeletionTimestamp != nil && len(finalizers) == 0 {
+		r.cluster.Services.Deleted(service)
+	}
+	return written, err
+}
+
+// writeStatus sets the addresses and keeplb's condition; nil removes the condition.
+func (r *reconciler) writeStatus(ctx context.Context, service *corev1.Service, ingress []corev1.LoadBalancerIngress, ready *metav1.Condition) (*corev1.Service, error) {
+	changes, conditions := object{}, slices.Clone(service.Status.Conditions)
+	if (ready == nil && meta.RemoveStatusCondition(&conditions, record.ConditionReady)) || (ready != nil && meta.SetStatusCondition(&conditions, *ready)) {
+		changes["conditions"] = conditions
+	}
+	if !equality.Semantic.DeepEqual(ingress, service.Status.LoadBalancer.Ingress) {
+		changes["loadBalancer"] = object{"ingress": ingress}
+	}
+	if len(changes) == 0 {
+		return service, nil
+	}
+	return r.patch(ctx, service, object{"metadata": object{"resourceVersion": service.ResourceVersion}, "status": changes}, "status")
+}
+
+// patch returns the Service as it is now known. A patch keeps the fields that this build does not
+// know, and the version in it keeps the lists that others write to.
+func (r *reconciler) patch(ctx context.Context, service *corev1.Service, changes object, subresource ...string) (*corev1.Service, error) {
+	body, err := json.Marshal(changes)
+	if err != nil {
+		return service, fmt.Errorf("encode a change of service %s: %w", mirror.Key(service), err)
+	}
+	written, err := r.Client.CoreV1().Services(service.Namespace).
+		Patch(ctx, service.Name, types.MergePatchType, body, metav1.PatchOptions{}, subresource...)
+	if apierrors.IsNotFound(err) {
+		return service, errGone
+	}
+	if err != nil {
+		return service, fmt.Errorf("update service %s: %w", mirror.Key(service), err)
+	}
+	r.cluster.Services.Wrote(written)
+	return written, nil
+}
