@@ -3,6 +3,7 @@ package events
 
 import (
 	"context"
+	"fmt"
 	"math"
 	"strings"
 	"time"
@@ -41,12 +42,25 @@ func Start(ctx context.Context, client typed.EventsGetter) *Recorder {
 		SpamKeyFunc: identity,
 		QPS:         0.1,
 	}))
-	broadcaster.StartRecordingToSink(&typed.EventSinkImpl{Interface: client.Events("")})
+	broadcaster.StartRecordingToSink(&sink{EventSink: &typed.EventSinkImpl{Interface: client.Events("")}})
 	return &Recorder{
 		broadcaster: broadcaster,
 		recorder:    broadcaster.NewRecorder(runtime.NewScheme(), corev1.EventSource{Component: "keeplb"}),
 		standing:    map[string]map[Warning]time.Time{},
 	}
+}
+
+// sink numbers the events. client-go names them by the clock, and drops the second of one tick.
+type sink struct {
+	record.EventSink
+	created int
+}
+
+func (s *sink) Create(e *corev1.Event) (*corev1.Event, error) {
+	s.created++
+	e = e.DeepCopy()
+	e.Name = fmt.Sprintf("%s%04x", e.Name[:min(len(e.Name), 240)], s.created)
+	return s.EventSink.Create(e)
 }
 
 func identity(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Reason + e.Message }

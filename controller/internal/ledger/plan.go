@@ -162,6 +162,11 @@ func (p *planner) revise(b Balancer) Balancer {
 		}
 		return p.update(b, p.terms)
 	}
+	for _, begun := range p.Of(p.key) {
+		if t := begun.Terms[p.key]; begun.VIP != b.VIP && p.inFamily(begun.VIP) && t.Wish == p.terms.Wish && t.Key == p.terms.Key {
+			return p.update(begun, p.terms) // this move stopped short of the status
+		}
+	}
 	next, refusal := p.obtain(b.VIP)
 	if refusal == nil {
 		return next

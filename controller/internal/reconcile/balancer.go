@@ -24,8 +24,9 @@ type balancerState struct {
 	doomed time.Time
 	// recalled says that a release has been written for speakers that kept the VIP.
 	recalled bool
-	// evictions counts the moves since the pods were last well placed.
+	// evictions counts the fruitless moves of pods in this situation of endpoints and nodes.
 	evictions    int
+	situation    string
 	nextEviction time.Time
 	// counted has the Services that have an info series.
 	counted []string

@@ -17,10 +17,11 @@ import (
 	"github.com/keeplb/keeplb/internal/record"
 )
 
-// The scheduler may put a moved pod back where it was, so each further move waits twice as long.
+// The scheduler may ignore a preference, and put a moved pod back where it was. So each further
+// move waits twice as long, and after a few the relay has to do until the endpoints change.
 const (
-	evictionPause    = 2 * time.Second
-	evictionDoubling = 8
+	evictionPause = 2 * time.Second
+	maxEvictions  = 4
 )
 
 // layout is where a load balancer's pods are, and where they should be.
@@ -64,22 +65,22 @@ func rolling(d *appsv1.Deployment) bool {
 func (r *reconciler) evict(ctx context.Context, b ledger.Balancer, live *appsv1.Deployment, l layout) error {
 	state := r.stateAt(b.VIP)
 	eviction, settled := arrange.Evict(l.Facts, l.Arrangement)
-	if settled {
-		state.evictions, state.nextEviction = 0, time.Time{}
+	if situation := fmt.Sprint(l.Local, l.Open); settled || situation != state.situation {
+		state.evictions, state.situation = 0, situation
 	}
-	if eviction.Pod == nil || rolling(live) {
+	if eviction.Pod == nil || rolling(live) || state.evictions >= maxEvictions {
 		return nil
 	}
 	if left := time.Until(state.nextEviction); left > 0 {
 		r.inbox.balancerAfter(b.VIP, left)
 		return nil
 	}
-	state.nextEviction = time.Now().Add(evictionPause << min(state.evictions, evictionDoubling))
-	state.evictions++
+	state.nextEviction = time.Now().Add(evictionPause << state.evictions)
 
 	pod := eviction.Pod
 	err := r.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(pod.UID))})
 	if err == nil {
+		state.evictions++
 		r.tellAll(b, live, events.ElectionPodMoved, fmt.Sprintf("Deleted election pod %s, because its node %s %s.", pod.Name, pod.Spec.NodeName, eviction.Why))
 	}
 	if err == nil || apierrors.IsNotFound(err) {

@@ -101,13 +101,13 @@ func (s *Set) hear(node string, sp *speaker, summary report.Summary, err error) 
 		}
 		return
 	}
-	before, sameProblems := sp.balancers, slices.Equal(sp.problems, summary.Problems)
+	before, steady := sp.balancers, sp.silent.IsZero() && slices.Equal(sp.problems, summary.Problems)
 	sp.silent, sp.problems = time.Time{}, summary.Problems
 	sp.balancers = make(map[netip.Addr]report.LoadBalancer, len(summary.LoadBalancers))
 	for _, lb := range summary.LoadBalancers {
 		lb.Carrying, lb.Since = false, time.Time{} // they change often, and matter only to others
 		sp.balancers[lb.VIP] = lb
-		if !sameProblems || !reflect.DeepEqual(lb, before[lb.VIP]) {
+		if !steady || !reflect.DeepEqual(lb, before[lb.VIP]) {
 			s.listener.ReportChanged(lb.VIP)
 		}
 	}

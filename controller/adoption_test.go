@@ -1,0 +1,129 @@
+package controller
+
+import (
+	"testing"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/keeplb/keeplb/internal/record"
+)
+
+func TestAdoptionComesFirstAndNeverRenumbers(t *testing.T) {
+	story(t, func(w *world) {
+		w.create(node("n1"), subnets(`[{addresses: [192.0.2.1-192.0.2.4]}]`),
+			service("oldest"),
+			service("a", having("192.0.2.1"), annotated("metallb.io/address-pool=gone", metalLBKey)),
+			service("b", having("192.0.2.1"), annotated(metalLBKey), ports(81)),
+			service("clash", having("192.0.2.1"), ports(82)),
+			service("other-wish", having("192.0.2.2"), asking("192.0.2.4")),
+			service("unreadable", having("192.0.2.3"), annotated("service.beta.kubernetes.io/load-balancer-source-ranges=office")),
+			service("outside", having("203.0.113.1")))
+		w.start()
+		w.start()
+		w.wantAddresses("oldest", "192.0.2.4")
+		w.wantCondition("a", "Serving", "keeps 192.0.2.1", `not in subnet "gone"`)
+		w.wantCondition("b", "Serving", "192.0.2.1")
+		w.wantCondition("other-wish", "Serving", "keeps 192.0.2.2")
+		w.want("unreadable ranges close", w.record("192.0.2.3").Services[0].SourceRanges, "[0.0.0.0/32]")
+		for name, ip := range map[string]string{"clash": "192.0.2.1", "outside": "203.0.113.1"} {
+			w.wantCondition(name, "NotAdopted")
+			w.wantAddresses(name, ip)
+			w.want("ipMode", *w.service(name).Status.LoadBalancer.Ingress[0].IPMode, "VIP")
+		}
+		w.setSubnets(`[{addresses: [192.0.2.1-192.0.2.4, 203.0.113.1]}]`)
+		w.wantCondition("outside", "Serving")
+	})
+}
+
+func TestCutoverAndRollbackKeepTheAddress(t *testing.T) {
+	homeLab(t, func(w *world) {
+		w.config.ServiceSelector = "lb=keeplb"
+		w.start()
+		w.want("writes to Services of another load balancer", w.writes(func() {
+			w.add("a", having("192.0.2.3"), annotated(metalLBKey), finalized)
+			w.add("b", having("192.0.2.3"), annotated(metalLBKey), ports(81))
+		}), "[]")
+		w.change("a", labelled("lb=keeplb"))
+		w.wantCondition("a", "NotAdopted", "in the status of another Service")
+		w.change("b", labelled("lb=keeplb"))
+		w.wantCondition("a", "Serving")
+		w.wantCondition("b", "Serving")
+
+		w.change("a", labelled())
+		w.change("b", labelled())
+		for _, name := range []string{"a", "b"} {
+			s := w.service(name)
+			w.wantAddresses(name, "192.0.2.3")
+			w.want("ipMode", *s.Status.LoadBalancer.Ingress[0].IPMode, "VIP")
+			w.want("traces", len(s.Finalizers)+len(s.Status.Conditions)+len(s.Annotations)-1, 0)
+		}
+		w.want("Deployments", len(list[appsv1.Deployment](w)), 0)
+	})
+}
+
+func TestStatusAndDeploymentRebuildEachOther(t *testing.T) {
+	homeLab(t, func(w *world) {
+		w.add("first", asking("192.0.2.3"), annotated(shareKey, consentToB))
+		w.add("b/second", ports(81), annotated(shareKey))
+		w.change("first", asking(""), without("keeplb.io/share-namespaces"))
+		for name, accident := range map[string]func(){
+			"status":     func() { w.change("first", having()) },
+			"Deployment": func() { w.delete(deploymentOf("192.0.2.3")) },
+			"record": func() {
+				edit(w, deploymentOf("192.0.2.3"), func(d *appsv1.Deployment) { d.Annotations[record.Annotation] = "{" })
+			},
+		} {
+			for _, controller := range []string{"running", "stopped"} {
+				if controller == "stopped" {
+					w.stop()
+				}
+				accident()
+				if controller == "stopped" {
+					w.start()
+				}
+				w.pass(time.Minute)
+				w.t.Log("lost the", name, "with the controller", controller)
+				w.wantCondition("first", "Serving", "192.0.2.3")
+				w.wantCondition("b/second", "Serving", "192.0.2.3")
+				w.wantAddresses("first", "192.0.2.3")
+			}
+		}
+	})
+}
+
+func TestServiceLostWhileTheControllerIsAway(t *testing.T) {
+	homeLab(t, func(w *world) {
+		w.add("gone")
+		w.add("reborn")
+		w.stop()
+		for _, name := range []string{"gone", "reborn"} {
+			w.change(name, func(s *corev1.Service) { s.Finalizers = nil })
+			w.remove(name)
+		}
+		w.add("reborn")
+		w.start()
+		w.pass(time.Minute)
+		w.wantCondition("reborn", "Serving", "192.0.2.2")
+		w.want("Deployments", len(list[appsv1.Deployment](w)), 1)
+	})
+}
+
+func TestFightOverTheStatusBacksOff(t *testing.T) {
+	homeLab(t, func(w *world) {
+		w.add("web")
+		wins := 0
+		for range 20 {
+			if w.change("web", having("192.0.2.1")); *w.service("web").Status.LoadBalancer.Ingress[0].IPMode == "Proxy" {
+				wins++
+			}
+		}
+		w.want("rewrites", wins, 2)
+		w.wantCondition("web", "StatusContested")
+		w.wantEvent("web", "StatusContested")
+		w.pass(5 * time.Minute)
+		w.wantCondition("web", "Serving")
+		w.want("ipMode", *w.service("web").Status.LoadBalancer.Ingress[0].IPMode, "Proxy")
+	})
+}

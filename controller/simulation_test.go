@@ -1,0 +1,254 @@
+package controller
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"sync"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/controller/internal/arrange"
+	"github.com/keeplb/keeplb/internal/placement"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+// brokenImage never becomes ready.
+const brokenImage = "keeplb:broken"
+
+// simulation plays the rest of the cluster: the Deployment controller, the scheduler, the
+// kubelets and the speakers. Tests bend it through the first fields.
+type simulation struct {
+	// silent speakers do not answer, and stuck ones repeat their last report.
+	silent, stuck map[string]bool
+	// bend can change a speaker's account of a load balancer.
+	bend func(node string, lb *report.LoadBalancer)
+	// frozen stops pods from coming and going.
+	frozen bool
+
+	steps   int
+	holders map[netip.Addr]string
+	// records is what each speaker serves. As in a real one, only a release removes an entry.
+	records map[string]map[netip.Addr]string
+
+	mu        sync.Mutex
+	followers map[string]*follower
+	summaries map[string]report.Summary
+}
+
+type follower struct {
+	seen func(report.Summary, error)
+	told *report.Summary
+}
+
+func newSimulation() *simulation {
+	return &simulation{
+		silent: map[string]bool{}, stuck: map[string]bool{}, holders: map[netip.Addr]string{},
+		records: map[string]map[netip.Addr]string{}, followers: map[string]*follower{}, summaries: map[string]report.Summary{},
+	}
+}
+
+func (s *simulation) follow(ctx context.Context, speaker netip.AddrPort, _ string, seen func(report.Summary, error)) {
+	name, f := fmt.Sprint("n", speaker.Addr().As4()[3]), &follower{seen: seen}
+	s.mu.Lock()
+	s.followers[name] = f
+	s.mu.Unlock()
+	<-ctx.Done()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.followers[name] == f {
+		delete(s.followers, name)
+	}
+}
+
+func (w *world) progress() int {
+	w.api.mu.Lock()
+	defer w.api.mu.Unlock()
+	return len(w.api.writes) + w.steps
+}
+
+func (w *world) simulate() {
+	deployments, nodes := list[appsv1.Deployment](w), list[corev1.Node](w)
+	if !w.frozen {
+		for _, pod := range list[corev1.Pod](w) {
+			owned := func(d *appsv1.Deployment) bool { return string(d.UID) == pod.Annotations["deployment"] }
+			if pod.Annotations["deployment"] != "" && !slices.ContainsFunc(deployments, owned) {
+				w.delete(pod)
+				w.steps++
+			}
+		}
+		pods := list[corev1.Pod](w)
+		for _, d := range deployments {
+			w.roll(d, nodes, slices.DeleteFunc(slices.Clone(pods), func(pod *corev1.Pod) bool { return pod.Annotations["deployment"] != string(d.UID) }))
+		}
+	}
+	w.speak(deployments, nodes)
+}
+
+// roll takes one step of a Deployment's rollout, and writes its status once none is left.
+func (w *world) roll(d *appsv1.Deployment, nodes []*corev1.Node, pods []*corev1.Pod) {
+	text, _ := json.Marshal(d.Spec.Template)
+	template := fmt.Sprintf("%x", sha256.Sum256(text))
+	status, replicas := appsv1.DeploymentStatus{ObservedGeneration: d.Generation, Replicas: int32(len(pods))}, *d.Spec.Replicas
+	for _, pod := range pods {
+		if pod.Annotations["template"] == template {
+			status.UpdatedReplicas++
+		}
+		if arrange.Ready(pod) {
+			status.AvailableReplicas++
+		}
+	}
+	free := w.schedule(d, nodes, pods)
+	allAtOnce := d.Spec.Strategy.RollingUpdate.MaxUnavailable.String() == "100%"
+	doomed := slices.IndexFunc(pods, func(pod *corev1.Pod) bool {
+		old := pod.Annotations["template"] != template
+		return status.Replicas > replicas || (pod.Spec.NodeName == "" && free != "") ||
+			(old && (allAtOnce || !arrange.Ready(pod) || status.AvailableReplicas == replicas))
+	})
+	switch {
+	case doomed >= 0:
+		w.delete(pods[doomed])
+	case status.Replicas < replicas:
+		w.create(w.pod(d, template, free))
+	case !reflect.DeepEqual(status, d.Status):
+		edit(w, d, func(d *appsv1.Deployment) { d.Status = status })
+	default:
+		return
+	}
+	w.steps++
+}
+
+func (w *world) pod(d *appsv1.Deployment, template, node string) *corev1.Pod {
+	pod := &corev1.Pod{Spec: *d.Spec.Template.Spec.DeepCopy(), ObjectMeta: metav1.ObjectMeta{
+		Namespace: d.Namespace, Name: fmt.Sprintf("%s-%04d", d.Name, w.steps), Labels: d.Spec.Template.Labels,
+		Annotations: map[string]string{"deployment": string(d.UID), "template": template},
+	}}
+	switch pod.Spec.NodeName = node; {
+	case node == "":
+		pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Message: "0/3 nodes are available."}}
+	case pod.Spec.Containers[0].Image == brokenImage:
+		pod.Status.ContainerStatuses = []corev1.ContainerStatus{{State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ImagePullBackOff"}}}}
+	default:
+		pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}
+	}
+	return pod
+}
+
+// schedule returns the first node that takes another pod. It ignores preferences, as a scheduler may.
+func (w *world) schedule(d *appsv1.Deployment, nodes []*corev1.Node, pods []*corev1.Pod) string {
+	spec := d.Spec.Template.Spec
+	for _, node := range nodes {
+		taken := slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return pod.Spec.NodeName == node.Name })
+		if !taken && placement.Schedulable(node, spec.Tolerations) && w.affine(spec.Affinity, node) {
+			return node.Name
+		}
+	}
+	return ""
+}
+
+func (w *world) affine(affinity *corev1.Affinity, node *corev1.Node) bool {
+	if affinity == nil {
+		return true
+	}
+	if affinity.NodeAffinity != nil {
+		term := affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms[0]
+		for _, r := range slices.Concat(term.MatchExpressions, term.MatchFields) {
+			value, has := node.Labels[r.Key]
+			if r.Key == "metadata.name" {
+				value, has = node.Name, true
+			}
+			positive := r.Operator == corev1.NodeSelectorOpIn || r.Operator == corev1.NodeSelectorOpExists
+			if (has && (r.Values == nil || slices.Contains(r.Values, value))) != positive {
+				return false
+			}
+		}
+	}
+	if affinity.PodAffinity != nil {
+		for _, term := range affinity.PodAffinity.RequiredDuringSchedulingIgnoredDuringExecution {
+			slice := get(w, &discoveryv1.EndpointSlice{ObjectMeta: metav1.ObjectMeta{Namespace: term.Namespaces[0], Name: term.LabelSelector.MatchLabels["app"]}})
+			if slice == nil || !slices.ContainsFunc(slice.Endpoints, func(e discoveryv1.Endpoint) bool { return *e.NodeName == node.Name }) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// electionNodes returns the nodes that have a ready election pod of the VIP.
+func (w *world) electionNodes(vip string) []string {
+	return w.standing(list[corev1.Pod](w), netip.MustParseAddr(vip))
+}
+
+func (w *world) standing(pods []*corev1.Pod, vip netip.Addr) []string {
+	var nodes []string
+	for _, pod := range pods {
+		if pod.Labels[record.LabelIP] == record.Dashed(vip) && arrange.Ready(pod) {
+			nodes = append(nodes, pod.Spec.NodeName)
+		}
+	}
+	slices.Sort(nodes)
+	return nodes
+}
+
+func (w *world) speak(deployments []*appsv1.Deployment, nodes []*corev1.Node) {
+	pods := list[corev1.Pod](w)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, node := range nodes {
+		if !w.silent[node.Name] && !w.stuck[node.Name] {
+			w.summaries[node.Name] = w.summary(node.Name, deployments, pods)
+		}
+		summary, err := w.summaries[node.Name], error(nil)
+		if w.silent[node.Name] {
+			summary, err = report.Summary{}, errors.New("no answer")
+		}
+		if f := w.followers[node.Name]; f != nil && (f.told == nil || !reflect.DeepEqual(*f.told, summary)) {
+			f.told = &summary
+			f.seen(summary, err)
+			w.steps++
+		}
+	}
+}
+
+func (w *world) summary(node string, deployments []*appsv1.Deployment, pods []*corev1.Pod) report.Summary {
+	if w.records[node] == nil {
+		w.records[node] = map[netip.Addr]string{}
+	}
+	for _, d := range deployments {
+		if r, err := record.Decode(d.Annotations[record.Annotation]); err == nil && len(r.Services) > 0 {
+			w.records[node][r.VIP] = d.Annotations[record.Annotation]
+		} else if err == nil {
+			delete(w.records[node], r.VIP)
+		}
+	}
+	summary := report.Summary{Node: node, Ready: true}
+	for vip, text := range w.records[node] {
+		standing := slices.DeleteFunc(w.standing(pods, vip), func(node string) bool { return w.silent[node] })
+		if len(standing) > 0 && !slices.Contains(standing, w.holders[vip]) {
+			w.holders[vip] = standing[0]
+		}
+		lb := report.LoadBalancer{VIP: vip, Record: record.DigestOf(text), Role: report.Bystander, Interface: "eth0"}
+		if slices.Contains(standing, node) {
+			lb.Role = map[bool]report.Role{true: report.Holder, false: report.Standby}[w.holders[vip] == node]
+		}
+		r, _ := record.Decode(text)
+		for _, s := range r.Services {
+			lb.Services = append(lb.Services, report.Service{Service: s.Key(), MembersUp: 1, Members: 1})
+		}
+		if w.bend != nil {
+			w.bend(node, &lb)
+		}
+		summary.LoadBalancers = append(summary.LoadBalancers, lb)
+	}
+	slices.SortFunc(summary.LoadBalancers, func(a, b report.LoadBalancer) int { return a.VIP.Compare(b.VIP) })
+	return summary
+}
