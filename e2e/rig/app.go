@@ -24,13 +24,20 @@ import (
 // pod's name shows its node.
 type App struct {
 	Namespace, Name string
-	// DrainSeconds is how long a pod keeps serving after SIGTERM.
+	// DrainSeconds is how long a pod keeps serving after SIGTERM. With it, the pod also has a
+	// readiness probe, so it comes and goes properly.
 	DrainSeconds int
 }
 
 // Deployment returns the App's Deployment for one node.
 func (a App) Deployment(node string, pods int32) *appsv1.Deployment {
 	labels := map[string]string{"app": a.Name, "node": node}
+	var probe *corev1.Probe
+	if a.DrainSeconds > 0 {
+		probe = &corev1.Probe{PeriodSeconds: 1, TimeoutSeconds: 5, ProbeHandler: corev1.ProbeHandler{
+			HTTPGet: &corev1.HTTPGetAction{Path: "/ready", Port: intstr.FromInt32(8080)},
+		}}
+	}
 	return &appsv1.Deployment{
 		ObjectMeta: metav1.ObjectMeta{Namespace: a.Namespace, Name: a.Name + "-" + node},
 		Spec: appsv1.DeploymentSpec{
@@ -44,7 +51,7 @@ func (a App) Deployment(node string, pods int32) *appsv1.Deployment {
 					EnableServiceLinks:            ptr.To(false),
 					TerminationGracePeriodSeconds: ptr.To(int64(a.DrainSeconds + 2)),
 					Containers: []corev1.Container{{
-						Name: "echo", Image: lab.EchoImage,
+						Name: "echo", Image: lab.EchoImage, ReadinessProbe: probe,
 						Args: []string{"-drain", fmt.Sprint(a.DrainSeconds, "s"), ":8080", ":8081"},
 						Ports: []corev1.ContainerPort{
 							{Name: "web", ContainerPort: 8080},

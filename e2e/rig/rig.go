@@ -18,8 +18,14 @@ import (
 	"github.com/keeplb/keeplb/internal/record"
 )
 
-// Patience is how long anything may take before it counts as never happening.
-const Patience = 90 * time.Second
+// Patience is how long anything may take before it counts as never happening. KEEPLB_PATIENCE
+// shortens it, for work on a failing test.
+var Patience = func() time.Duration {
+	if patience, err := time.ParseDuration(os.Getenv("KEEPLB_PATIENCE")); err == nil {
+		return patience
+	}
+	return 90 * time.Second
+}()
 
 // Pool is the ConfigMap that Install adds: a public and a private subnet, both dual-stack, and
 // neither of them the nodes' own.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -177,6 +178,10 @@ func (t *Traffic) record(into *Attempts, attempt Attempt) {
 // keepOpen asks until the connection breaks, and once more after the end of the run.
 func (t *Traffic) keepOpen(running context.Context, session *Session, first Answer) {
 	fate := Attempt{Answer: first}
+	// Only a packet can draw a reset, and a client whose request was acknowledged sends none.
+	if tcp, ok := session.Conn.(*net.TCPConn); ok {
+		fate.Err = tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 20})
+	}
 	for last := false; !last && fate.Err == nil; {
 		last = Sleep(running, 250*time.Millisecond) != nil
 		_, fate.Err = session.Ask(8 * time.Second) // five retransmissions

@@ -113,6 +113,8 @@ func objection(order election.Order, state election.State, lostAt, now time.Time
 		return ""
 	case lostAt.IsZero():
 		return "the speaker says: " + order.Why
+	case order.Protocol == 0:
+		return "waiting for this node's speaker, of the DaemonSet keeplb-speaker"
 	case state == election.Master && order.Stand && now.Sub(lostAt) < election.Grace:
 		return ""
 	default:

@@ -38,7 +38,7 @@ func (u use) keepSource(l *Listener, pods []pod) weights {
 	history := History{Joined: map[string]time.Time{}}
 	spread := u.spread(pods, u.was.Histories[key], &history)
 	if !direct {
-		u.prefer(pods)
+		u.prefer(pods, history)
 		if len(local) > 0 && (local[0].Ready || len(spread) == 0) {
 			spread = weights{u.Self: 1}
 		}
@@ -184,11 +184,13 @@ func (u use) listKeepers(l *Listener, pods []pod, spread weights) {
 	}
 }
 
-// prefer narrows the Balancer's preferred holders to the nodes that have a ready pod.
-func (u use) prefer(pods []pod) {
+// prefer narrows the Balancer's preferred holders to the nodes that have a ready pod, and have
+// had time to learn of it.
+func (u use) prefer(pods []pod, history History) {
 	nodes := map[string]bool{}
 	for _, p := range pods {
-		if p.Ready && (u.MemberNodes == "" || u.matching(u.MemberNodes)[p.Node]) && (u.balancer.Preferred == nil || u.balancer.Preferred[p.Node]) {
+		joined, usable := history.Joined[p.Node]
+		if usable && (p.Node == u.Self || u.Now.Sub(joined) >= joinDelay) && (u.balancer.Preferred == nil || u.balancer.Preferred[p.Node]) {
 			nodes[p.Node] = true
 		}
 	}

@@ -26,7 +26,7 @@ const (
 	// table's routes to the members: all but the default one.
 	requestPriority = 27500
 	replyPriority   = 27501
-	// The node's own packets from a VIP: ping replies, and the rp_filter check of ARP requests.
+	// Unmarked lookups from a VIP, above all the rp_filter check of an ARP request for it.
 	sourcePriority = 27502
 )
 
@@ -61,13 +61,13 @@ func Render(routes []plan.Route, marks rules.Marks) Set {
 		}
 
 		rule := *netlink.NewRule()
-		rule.Family, rule.Protocol, rule.Table = family, protocol, table
+		rule.Family, rule.Protocol, rule.Table, rule.Mask = family, protocol, table, &mask
 		for _, source := range r.Sources {
 			own := rule
 			own.Priority, own.IifName, own.Src = sourcePriority, "lo", links.IPNet(source)
 			set.addRule(own)
 		}
-		rule.Priority, rule.Mark, rule.Mask = replyPriority, marks.Route(r.Number), &mask
+		rule.Priority, rule.Mark = replyPriority, marks.Route(r.Number)
 		set.addRule(rule)
 		rule.Priority, rule.IifName, rule.Table, rule.SuppressPrefixlen = requestPriority, r.Link.Name, unix.RT_TABLE_MAIN, 0
 		set.addRule(rule)
@@ -90,7 +90,7 @@ func (s Set) addRule(r netlink.Rule) {
 	if r.Src != nil {
 		name += " from " + links.Prefix(r.Src).String()
 	}
-	if r.Mask != nil && r.Mark != 0 {
+	if r.Mask != nil {
 		name += fmt.Sprintf(" fwmark %#x/%#x", r.Mark, *r.Mask)
 	}
 	if r.IifName != "" {

@@ -88,11 +88,15 @@ func (r *renderer) ours() string {
 	return fmt.Sprintf("-m connmark ! --mark %s", masked(0, r.marks.Origin()))
 }
 
+func (r *renderer) restoreMark() string {
+	return fmt.Sprintf("-j CONNMARK --restore-mark --nfmask %#[1]x --ctmask %#[1]x", r.marks.Origin())
+}
+
 func masked(value, mask uint32) string { return fmt.Sprintf("%#x/%#x", value, mask) }
 
 func (r *renderer) renderMangle(relays, counts []string) {
 	origin := r.marks.Origin()
-	markReply := fmt.Sprintf("%s -m conntrack --ctdir REPLY -j CONNMARK --restore-mark --nfmask %#x --ctmask %#x", r.ours(), origin, origin)
+	markReply := r.ours() + " -m conntrack --ctdir REPLY " + r.restoreMark()
 	count := r.ours() + " -g " + r.add(Mangle, "COUNT", nil, counts)
 
 	r.shared(Mangle, preroutingChain, append([]string{markReply, "-m conntrack ! --ctstate INVALID,NEW -j RETURN"}, relays...)...)
@@ -100,7 +104,7 @@ func (r *renderer) renderMangle(relays, counts []string) {
 	// outer packet of a pod network's tunnel.
 	r.shared(Mangle, forwardChain, fmt.Sprintf("-m mark ! --mark %[1]s -j MARK --set-xmark %[1]s", masked(0, origin)), count)
 	// These two serve members in the host's network, and the host as a client.
-	r.shared(Mangle, outputChain, markReply, count)
+	r.shared(Mangle, outputChain, r.ours()+" "+r.restoreMark(), count)
 	r.shared(Mangle, inputChain, "! -i lo "+count)
 }
 

@@ -14,6 +14,8 @@ func (r *renderer) translate(b *plan.Balancer) string {
 	if b.Link.Name != "" {
 		rules = append(rules, fmt.Sprintf("-i %s -j CONNMARK --set-xmark %s", b.Link.Name, masked(r.marks.Route(b.Route), origin)))
 	}
+	// The holder calls the VIP from the VIP. The mark keeps that off the return route.
+	rules = append(rules, r.restoreMark())
 	var listeners []string
 	for _, s := range b.Services {
 		sources := r.sources(b, s)

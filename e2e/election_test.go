@@ -1,0 +1,205 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/e2e/lab"
+	"github.com/keeplb/keeplb/e2e/rig"
+	"github.com/keeplb/keeplb/internal/election"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+// blockInput drops packets on every node, until the function that it returns is called.
+func (f *fixture) blockInput(match ...string) (heal func()) {
+	edit := func(verb string) {
+		for _, node := range f.Nodes() {
+			f.run(node.Host, append([]string{"iptables", verb, "INPUT", "-j", "DROP"}, match...)...)
+		}
+	}
+	edit("-I")
+	heal = sync.OnceFunc(func() { edit("-D") })
+	f.t.Cleanup(heal)
+	return heal
+}
+
+func (f *fixture) takeovers(vip netip.Addr) (sum float64) {
+	for _, node := range f.Nodes() {
+		metrics, err := f.SpeakerMetrics(f.ctx, node)
+		f.must(err)
+		sum += metrics.Sum("keeplb_takeovers_total", fmt.Sprintf("vip=%q", vip))
+	}
+	return sum
+}
+
+func TestElectionFaults(t *testing.T) {
+	f := disruptive(t)
+	vip := f.expose(f.app("web"), "web")
+
+	for _, signal := range []string{"KILL", "STOP"} {
+		t.Run("keepalived gets SIG"+signal, func(t *testing.T) {
+			f := f.in(t)
+			holder, standby := f.pair(vip)
+			traffic := f.traffic(f.Steady(vip))
+			pids, err := rig.Keepalived(f.ctx, holder, vip)
+			f.must(err)
+			f.must(rig.Signal(f.ctx, holder, signal, pids...))
+			f.holds(standby, vip)
+			f.pair(vip)
+			f.unharmed(traffic)
+		})
+	}
+	t.Run("VRRP is blocked, and heals", func(t *testing.T) {
+		f := f.in(t)
+		heal := f.blockInput("-p", "112")
+		f.condition("web", metav1.ConditionFalse, "TwoHolders")
+		metrics, err := f.ControllerMetrics(f.ctx)
+		if f.must(err); metrics.Sum("keeplb_load_balancer_holders", fmt.Sprintf("vip=%q", vip)) != 2 {
+			t.Errorf("the metrics do not show two holders:\n%s", metrics)
+		}
+		heal()
+		winner := f.holder(vip)
+		f.holds(winner, vip)
+		f.await("the router to follow the winner", func() error {
+			if entry := f.run(f.Router, "ip", "neighbor", "show", vip.String()); !strings.Contains(entry, winner.MAC(lab.Public).String()) {
+				return fmt.Errorf("it has %s", entry)
+			}
+			return nil
+		})
+		f.ready("web")
+	})
+	t.Run("the CPU is saturated", func(t *testing.T) {
+		f := f.in(t)
+		before, traffic := f.takeovers(vip), f.traffic(f.Steady(vip))
+		spinning, stop := context.WithTimeout(f.ctx, 10*time.Second) // `make bench` runs a full minute
+		defer stop()
+		for range 8 * runtime.NumCPU() {
+			spinner := f.Neighbor.Command(spinning, "sh", "-c", "while :; do :; done")
+			f.must(spinner.Start())
+			defer func() { _ = spinner.Wait() }()
+		}
+		for spinning.Err() == nil {
+			for _, node := range f.Nodes() {
+				if summary, err := f.Summary(f.ctx, node); err != nil || len(summary.DeadNodes) > 0 {
+					t.Errorf("%s takes %v for dead (%v)", node.Name, summary.DeadNodes, err)
+				}
+			}
+			time.Sleep(500 * time.Millisecond) // a node stays dead for longer than this
+		}
+		if after := f.takeovers(vip); after != before {
+			t.Errorf("there were %v false failovers", after-before)
+		}
+		f.unharmed(traffic)
+	})
+	t.Run("the speaker is gone for good", func(t *testing.T) {
+		f := f.in(t)
+		holder, standby := f.pair(vip)
+		traffic := f.traffic(f.Steady(vip))
+		// A frozen speaker is the worst case: it is not restarted, and leaves no last word.
+		pids, err := rig.Programs(f.ctx, holder, "speaker")
+		f.must(err)
+		f.must(rig.Signal(f.ctx, holder, "STOP", pids...))
+		t.Cleanup(func() { f.must(rig.Signal(f.ctx, holder, "CONT", pids...)) })
+		f.holds(standby, vip)
+		f.unharmed(traffic)
+	})
+}
+
+func TestUnicast(t *testing.T) {
+	f := disruptive(t)
+	f.must(f.Upgrade(f.ctx, "", "- --port=9461\n", "- --port=9461\n            - --unicast\n"))
+	t.Cleanup(func() { f.must(f.Upgrade(f.ctx, "")) })
+	f.must(f.AwaitKeeplb(f.ctx))
+	f.blockInput("-d", "224.0.0.0/4")
+	vip := f.expose(f.app("web"), "web")
+	f.pair(vip)
+
+	traffic, before := f.traffic(f.Steady(vip)), f.takeovers(vip)
+	replicas := func(n int) {
+		f.kubectl("scale", "-n", record.Namespace, "deployment", record.DeploymentName(vip), "--replicas", fmt.Sprint(n))
+		f.await(fmt.Sprint(n, " election pods"), func() error {
+			if roles := f.Roles(f.ctx, vip); len(roles[report.Holder]) != 1 || len(roles[report.Standby]) != n-1 || len(roles[report.Bystander]) != 3-n {
+				return fmt.Errorf("the roles are %v", roles)
+			}
+			return nil
+		})
+	}
+	replicas(3)
+	f.flowing(traffic)
+	if after := f.takeovers(vip); after != before {
+		t.Errorf("a new replica took the VIP %v times", after-before)
+	}
+	replicas(1)
+	replicas(2)
+	f.unharmed(traffic)
+
+	holder, standby := f.pair(vip)
+	f.recovers(f.traffic(f.Steady(vip)), holder, f.cut(holder))
+	f.holds(standby, vip)
+}
+
+func TestAddressConflict(t *testing.T) {
+	f := parallel(t)
+	vip := netip.MustParseAddr("198.18.41.10")
+	f.subnets("subnets: [{name: contested, addresses: [198.18.41.10], autoAssign: false}]")
+	mac := strings.Fields(f.run(f.Neighbor, "ip", "-brief", "link", "show", "eth1"))[2]
+	squat := func() (leave func()) {
+		f.run(f.Neighbor, "ip", "address", "add", vip.String(), "dev", "eth1")
+		leave = sync.OnceFunc(func() { f.run(f.Neighbor, "ip", "address", "del", vip.String()+"/32", "dev", "eth1") })
+		t.Cleanup(leave)
+		return leave
+	}
+
+	leave := squat()
+	f.create(f.app("web", "n1"), "web", annotated("keeplb.io/subnet", "contested"))
+	f.await("both election pods to wait", func() error {
+		if roles := f.Roles(f.ctx, vip); len(roles[report.Faulted]) != 2 {
+			return fmt.Errorf("the roles are %v", roles)
+		}
+		return nil
+	})
+	f.condition("web", metav1.ConditionFalse, "AddressConflict", mac)
+	f.event(f.ns, "web", "Warning AddressConflict", mac)
+	if holders, err := f.Holders(f.ctx, vip); err != nil || len(holders) > 0 {
+		t.Fatalf("%v took an address that another host answers for (%v)", holders, err)
+	}
+	leave()
+	f.ready("web")
+	f.answers(f.Client, "tcp", port80(vip))
+
+	holder := f.holder(vip)
+	leave = squat()
+	f.condition("web", metav1.ConditionFalse, "AddressConflict", mac, "also answers")
+	f.holds(holder, vip)
+	leave()
+	f.ready("web")
+}
+
+func TestForeignRouter(t *testing.T) {
+	f := parallel(t)
+	vip := f.expose(f.app("web", "n1"), "web")
+	f.pair(vip)
+	advertising, stop := context.WithCancel(f.ctx)
+	defer stop()
+	done := make(chan error, 1)
+	go func() {
+		done <- rig.Advertise(advertising, f.Neighbor, netip.MustParseAddr("198.18.1.50"), election.IdentityFor(vip))
+	}()
+	f.condition("web", metav1.ConditionFalse, "ForeignRouter", "198.18.1.50")
+	f.event(f.ns, "web", "Warning ForeignRouter", "198.18.1.50")
+	stop()
+	f.must(<-done)
+	f.ready("web")
+	f.answers(f.Client, "tcp", port80(vip))
+}

@@ -1,0 +1,160 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/e2e/lab"
+	"github.com/keeplb/keeplb/e2e/rig"
+)
+
+// holds waits until the node, and no other that can be reached, has the VIP.
+func (f *fixture) holds(node lab.Node, vip netip.Addr) {
+	f.t.Helper()
+	f.await(fmt.Sprint(node.Name, " alone to hold ", vip), func() error {
+		if holders, err := f.Holders(f.ctx, vip); err != nil || len(holders) != 1 || holders[0].Name != node.Name {
+			return fmt.Errorf("it is on %v (%v)", holders, err)
+		}
+		return nil
+	})
+}
+
+// cut pulls cables until the end of the test at the latest.
+func (f *fixture) cut(node lab.Node, links ...lab.Link) time.Time {
+	f.t.Helper()
+	f.t.Cleanup(func() { f.must(f.Mend(f.ctx, node)) })
+	at := time.Now()
+	f.must(f.Cut(f.ctx, node, links...))
+	return at
+}
+
+// powerOff cuts the power until the end of the test at the latest.
+func (f *fixture) powerOff(node lab.Node) time.Time {
+	f.t.Helper()
+	f.t.Cleanup(func() {
+		if !node.IsOn() {
+			f.must(f.PowerOn(f.ctx, node, lab.NodeOptions{}))
+		}
+	})
+	at := time.Now()
+	f.must(f.PowerOff(f.ctx, node))
+	return at
+}
+
+// recovers checks that new connections stop failing while Kubernetes still believes in the dead
+// node and its pods, so it is keeplb that has routed around them. It logs the figures.
+func (f *fixture) recovers(traffic *rig.Traffic, dead lab.Node, at time.Time) rig.Result {
+	f.t.Helper()
+	f.flowing(traffic)
+	f.flowing(traffic) // the first window may have overtaken attempts that were still waiting
+	if ready := f.kubectl("get", "node", dead.Name, "-o", `jsonpath={.status.conditions[?(@.type=="Ready")].status}`); ready != "True" {
+		f.t.Errorf("traffic recovered only after Kubernetes gave %s up", dead.Name)
+	}
+	seen := traffic.Stop()
+	f.t.Logf("silent for %v; the last connection failed %v after the fault; %s", seen.New.Silence(), seen.New.LastFailure(at), seen)
+	if last := seen.New[len(seen.New)-100:]; len(last.Failed()) > 0 {
+		f.t.Errorf("new connections still fail: %s", last)
+	}
+	if last := seen.Datagrams[len(seen.Datagrams)-5:]; len(last.Failed()) > 0 {
+		f.t.Errorf("the UDP flow has not recovered: %s", seen.Datagrams)
+	}
+	return seen
+}
+
+func (f *fixture) allReset(open rig.Attempts) {
+	f.t.Helper()
+	for _, connection := range open {
+		if connection.Err == nil || connection.Hung() {
+			f.t.Errorf("a connection through the dead holder was not reset: %+v", connection)
+			return
+		}
+	}
+}
+
+// comesBack revives a node under traffic, which must neither move the VIP nor fail anything.
+func (f *fixture) comesBack(vip netip.Addr, holder lab.Node, revive func() error) {
+	f.t.Helper()
+	traffic := f.traffic(f.Steady(vip))
+	f.must(revive())
+	f.must(f.AwaitCalm(f.ctx))
+	if now, _ := f.pair(vip); now.Name != holder.Name {
+		f.t.Errorf("the VIP moved from %s to %s", holder.Name, now.Name)
+	}
+	f.unharmed(traffic)
+	f.holds(holder, vip)
+}
+
+func TestNodeFaults(t *testing.T) {
+	f := disruptive(t)
+	vip := f.expose(f.app("web"), "web")
+	row := func(name string, test func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node)) {
+		t.Run(name, func(t *testing.T) {
+			f := f.in(t)
+			f.must(f.AwaitCalm(f.ctx))
+			holder, standby := f.pair(vip)
+			test(f, f.traffic(f.Steady(vip)), holder, standby)
+		})
+	}
+
+	row("holder cut off, and back", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
+		f.allReset(f.recovers(traffic, holder, f.cut(holder)).Open)
+		f.holds(standby, vip) // the isolated node has let go by itself
+		f.comesBack(vip, standby, func() error { return f.Mend(f.ctx, holder) })
+	})
+	row("standby cut off, and back", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
+		f.recovers(traffic, standby, f.cut(standby))
+		f.holds(holder, vip)
+		f.comesBack(vip, holder, func() error { return f.Mend(f.ctx, standby) })
+	})
+	row("holder loses its public link", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
+		f.allReset(f.recovers(traffic, holder, f.cut(holder, lab.Public)).Open)
+		f.holds(standby, vip)
+		f.condition("web", metav1.ConditionTrue, standby.Name, "has lost eth1")
+		f.comesBack(vip, standby, func() error { return f.Mend(f.ctx, holder) })
+	})
+	row("holder loses its private link", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
+		f.recovers(traffic, holder, f.cut(holder, lab.Private))
+		f.holds(standby, vip)
+		f.comesBack(vip, standby, func() error { return f.Mend(f.ctx, holder) })
+	})
+	row("holder powered off, and on", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
+		f.allReset(f.recovers(traffic, holder, f.powerOff(holder)).Open)
+		f.comesBack(vip, standby, func() error { return f.PowerOn(f.ctx, holder, lab.NodeOptions{}) })
+	})
+}
+
+// While the API server is away, a speaker restarts from its snapshot and then takes over.
+func TestAPIServerAway(t *testing.T) {
+	f := disruptive(t)
+	vip := f.expose(f.app("web"), "web")
+	holder, standby := f.pair(vip)
+	traffic := f.traffic(f.Steady(vip))
+	f.must(f.FreezeAPI())
+	t.Cleanup(func() { f.must(f.ThawAPI(f.ctx)) })
+
+	for _, node := range []lab.Node{holder, standby} {
+		f.must(f.RestartSpeaker(f.ctx, node, "KILL"))
+	}
+	if now, _ := f.pair(vip); now.Name != holder.Name {
+		t.Fatalf("the VIP moved from %s to %s", holder.Name, now.Name)
+	}
+	f.unharmed(traffic)
+
+	traffic = f.traffic(f.Steady(vip))
+	f.cut(holder)
+	f.holds(standby, vip)
+	f.flowing(traffic)
+	f.allReset(traffic.Stop().Open)
+	f.must(f.Mend(f.ctx, holder))
+
+	traffic = f.traffic(f.Steady(vip))
+	f.must(f.ThawAPI(f.ctx))
+	f.condition("web", metav1.ConditionTrue, "held by node "+standby.Name)
+	f.unharmed(traffic)
+}

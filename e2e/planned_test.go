@@ -1,0 +1,240 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"net/netip"
+	"regexp"
+	"strconv"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/keeplb/keeplb/e2e/lab"
+	"github.com/keeplb/keeplb/e2e/rig"
+	"github.com/keeplb/keeplb/internal/election"
+	"github.com/keeplb/keeplb/internal/record"
+)
+
+func (f *fixture) move(vip netip.Addr) lab.Node {
+	f.t.Helper()
+	holder, err := f.Move(f.ctx, vip)
+	f.must(err)
+	return holder
+}
+
+// cordon lasts until the function that it returns is called, or the test ends.
+func (f *fixture) cordon(node lab.Node) (uncordon func()) {
+	f.kubectl("cordon", node.Name)
+	uncordon = func() { f.kubectl("uncordon", node.Name) }
+	f.t.Cleanup(uncordon)
+	return uncordon
+}
+
+// strayEnds sends stray ACKs, and counts how often the nodes receive them.
+func (f *fixture) strayEnds(vip netip.Addr) {
+	f.t.Helper()
+	const strays, mostCopies = 20, 5 // the holder, the bucket's owner, and three second chances
+	rule := []string{"PREROUTING", "-t", "raw", "-d", vip.String(), "-p", "tcp", "--sport", "1100:1199", "-m", "comment", "--comment", "strays"}
+	for _, node := range f.Nodes() {
+		f.run(node.Host, append([]string{"iptables", "-I"}, rule...)...)
+		defer f.run(node.Host, append([]string{"iptables", "-D"}, rule...)...)
+	}
+	for i := range uint16(strays) {
+		f.must(rig.SendStray(f.Client, netip.AddrPortFrom(netip.MustParseAddr("198.18.2.10"), 1100+i), port80(vip)))
+	}
+	f.sample(f.Client, "tcp", port80(vip), 20) // these queue behind any copy that is still about
+	received := 0
+	for _, node := range f.Nodes() {
+		found := regexp.MustCompile(`\[(\d+):\d+\].*strays`).FindStringSubmatch(f.run(node.Host, "iptables-save", "-c", "-t", "raw"))
+		n, _ := strconv.Atoi(found[1])
+		received += n
+	}
+	if received <= strays || received > strays*mostCopies {
+		f.t.Errorf("the nodes received %d packets for %d strays; some must be relayed, and none may loop", received, strays)
+	}
+}
+
+func TestMovesAndDrains(t *testing.T) {
+	f := disruptive(t)
+	app := rig.App{Namespace: f.ns, Name: "web", DrainSeconds: 2}
+	f.must(f.Scale(f.ctx, app, f.Everywhere(1)))
+	f.create(app, "web", dualStack)
+	vips := f.ready("web")
+	vip := vips[0]
+
+	t.Run("three moves that end where they began", func(t *testing.T) {
+		f := f.in(t)
+		first, _ := f.pair(vip)
+		// Each holder leaves connections of its own behind.
+		traffics := []*rig.Traffic{f.traffic(f.Steady(vip))}
+		for range 2 {
+			uncordon := f.cordon(f.holder(vip)) // so that the next standby is the third node
+			f.move(vip)
+			uncordon()
+			traffics = append(traffics, f.traffic(f.Steady(vip)))
+		}
+		if last := f.move(vip); last.Name != first.Name {
+			t.Errorf("the moves began on %s and ended on %s", first.Name, last.Name)
+		}
+		f.strayEnds(vip)
+		f.inSync(vip)
+		for _, traffic := range traffics {
+			f.unharmed(traffic)
+		}
+	})
+	t.Run("an IPv6 move", func(t *testing.T) {
+		f := f.in(t)
+		traffic := f.traffic(f.Steady(vips[1]))
+		f.move(vips[1])
+		f.inSync(vips[1])
+		f.unharmed(traffic)
+	})
+	t.Run("drained, then powered off", func(t *testing.T) {
+		f := f.in(t)
+		holder, standby := f.pair(vip)
+		// A drain ends the connections to the node's own pods, so it has none.
+		f.must(f.Scale(f.ctx, app, map[string]int32{holder.Name: 0}))
+		before := f.traffic(f.Steady(vip))
+		f.cordon(holder)
+		f.kubectl("drain", holder.Name, "--ignore-daemonsets", "--timeout=90s")
+		f.holds(standby, vip)
+		after := f.traffic(f.Steady(vip))
+		f.flowing(before)
+		if seen := before.SoFar(); len(seen.Open) > 0 {
+			t.Errorf("the drain broke connections: %s", seen)
+		}
+		f.powerOff(holder)
+		f.flowing(after)
+		f.unharmed(after)
+		seen := before.Stop()
+		if f.allReset(seen.Open); len(seen.New.Failed()) > 0 {
+			t.Errorf("traffic suffered: %s", seen)
+		}
+	})
+}
+
+func (f *fixture) holder(vip netip.Addr) lab.Node {
+	f.t.Helper()
+	holder, _ := f.pair(vip)
+	return holder
+}
+
+func TestRestartsMoveNothing(t *testing.T) {
+	f := disruptive(t)
+	vip := f.expose(f.app("web"), "web")
+	traffic := f.traffic(f.Steady(vip))
+	// These connections now depend on a relay, which the new speakers must keep.
+	holder := f.move(vip)
+
+	for _, node := range f.Nodes() {
+		if controllers, err := rig.Programs(f.ctx, node, "controller"); err == nil {
+			f.must(rig.Signal(f.ctx, node, "KILL", controllers...))
+		}
+		f.must(f.RestartSpeaker(f.ctx, node, "KILL"))
+	}
+	f.kubectl("delete", "pods", "-n", record.Namespace, "-l", "app.kubernetes.io/name=keeplb")
+	f.must(f.AwaitCalm(f.ctx))
+	if now := f.holder(vip); now.Name != holder.Name {
+		t.Errorf("the VIP moved from %s to %s", holder.Name, now.Name)
+	}
+	for _, node := range f.Nodes() {
+		metrics, err := f.SpeakerMetrics(f.ctx, node)
+		if f.must(err); metrics.Sum("keeplb_takeovers_total")+metrics.Sum("keeplb_drift_repairs_total") != 0 {
+			t.Errorf("the new speaker of %s took over or repaired something:\n%s", node.Name, metrics)
+		}
+	}
+	f.unharmed(traffic)
+}
+
+func TestUpgrades(t *testing.T) {
+	f := disruptive(t)
+	app := f.app("web")
+	// Whichever speaker goes first, one of these VIPs has no other node.
+	pool := "subnets:\n"
+	for i, node := range f.Nodes() {
+		pool += fmt.Sprintf("- {name: only-%[1]s, addresses: [198.18.41.%[2]d], autoAssign: false, nodeSelector: %[3]s=%[1]s}\n", node.Name, i+1, corev1.LabelHostname)
+	}
+	f.subnets(pool)
+	names := []string{"paired"}
+	f.create(app, "paired")
+	for _, node := range f.Nodes() {
+		names = append(names, "only-"+node.Name)
+		f.create(app, "only-"+node.Name, annotated("keeplb.io/subnet", "only-"+node.Name))
+	}
+	var traffics []*rig.Traffic
+	for _, name := range names {
+		load := f.Steady(f.ready(name)[0])
+		if name != "paired" {
+			load.PerSecond, load.Open = 50, 10
+		}
+		traffics = append(traffics, f.traffic(load))
+	}
+	f.pair(f.ready("paired")[0])
+	t.Cleanup(func() {
+		f.must(f.Upgrade(f.ctx, ""))
+		f.must(f.AwaitKeeplb(f.ctx))
+	})
+
+	stall := func(tag string) {
+		f.must(f.Upgrade(f.ctx, tag))
+		f.await("a speaker to go", func() error {
+			for _, node := range f.Nodes() {
+				if _, err := f.Summary(f.ctx, node); err != nil {
+					return nil
+				}
+			}
+			return fmt.Errorf("all %d answer", len(f.Nodes()))
+		})
+	}
+	// The image never arrives. The wait outlasts every ordinary lifetime of an address.
+	stall("never")
+	time.Sleep(2*election.Grace + 2*time.Second)
+	if ready := f.kubectl("get", "daemonset", "-n", record.Namespace, "keeplb-speaker", "-o", "jsonpath={.status.numberReady}"); ready != "2" {
+		t.Errorf("%s speakers are ready; the rollout should have halted at the first", ready)
+	}
+	f.must(f.Upgrade(f.ctx, ""))
+	f.must(f.AwaitUpgrade(f.ctx))
+
+	// The image arrives late.
+	tag := "next-" + f.ns
+	stall(tag)
+	f.must(f.LoadImageAs(f.ctx, tag))
+	f.must(f.AwaitUpgrade(f.ctx))
+	for _, name := range names {
+		f.ready(name)
+	}
+	f.pair(f.ready("paired")[0])
+	for _, traffic := range traffics {
+		f.unharmed(traffic)
+	}
+}
+
+func TestApplicationRolls(t *testing.T) {
+	f := disruptive(t) // a busy machine could make a pod's drain too short
+	app := rig.App{Namespace: f.ns, Name: "web", DrainSeconds: 4}
+	f.must(f.Scale(f.ctx, app, map[string]int32{"n1": 1, "n2": 1}))
+	services := map[string][]option{"cluster": nil, "local": {local}, "direct": {local, direct}}
+	for name, options := range services {
+		f.create(app, name, options...)
+	}
+	var traffics []*rig.Traffic
+	for name := range services {
+		load := f.Steady(f.ready(name)[0])
+		load.Open, load.UDP = 0, false // these end with their pods
+		traffics = append(traffics, f.traffic(load))
+	}
+	f.kubectl("rollout", "restart", "-n", f.ns, "deployment/web-n1", "deployment/web-n2")
+	f.must(f.Scale(f.ctx, app, map[string]int32{"n1": 1, "n2": 1}))
+	f.await("the old pods to go", func() error {
+		if pods := f.kubectl("get", "pods", "-n", f.ns, "-o", "jsonpath={.items[*].metadata.deletionTimestamp}"); pods != "" {
+			return fmt.Errorf("some are terminating: %s", pods)
+		}
+		return nil
+	})
+	for _, traffic := range traffics {
+		f.unharmed(traffic)
+	}
+}
