@@ -107,8 +107,7 @@ func TestChurnKeepsThePromises(t *testing.T) {
 						w.t.Fatalf("after %s", strings.Join(history, ", "))
 					}
 				}
-				w.want("writes of a restart", slices.DeleteFunc(w.writes(func() { w.start(); w.pass(10 * time.Second) }),
-					func(write string) bool { return strings.Contains(write, "events") }), "[]")
+				w.want("writes of a restart", exceptEvents(w.writes(func() { w.start(); w.pass(10 * time.Second) })), "[]")
 			})
 		})
 	}

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"net/http"
 	"net/http/httptest"
-	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -48,8 +46,7 @@ func TestConditionNamesTheFault(t *testing.T) {
 				if c.event != "" {
 					w.want("events", w.count("web", c.event+": "), 1)
 				}
-				w.want("a restart writes only the standing warning", slices.DeleteFunc(w.writes(func() { w.start(); w.pass(time.Minute) }),
-					func(write string) bool { return strings.Contains(write, "events") }), "[]")
+				w.want("writes of a restart", exceptEvents(w.writes(func() { w.start(); w.pass(time.Minute) })), "[]")
 				w.bend = nil
 				w.settle()
 				w.wantCondition("web", "Serving")

@@ -175,14 +175,21 @@ func TestExcludeLabel(t *testing.T) {
 func TestNodeWithoutTheLinkIsAvoidedWithoutFlapping(t *testing.T) {
 	homeLab(t, func(w *world) {
 		w.bend = func(node string, lb *report.LoadBalancer) {
-			if node == "n1" && lb.Role != report.Bystander {
-				lb.Role, lb.Interface = report.Faulted, ""
-				lb.Problems = []report.Problem{{Reason: report.NoInterface, Message: "Node n1 has no link.", Blocking: true}}
+			if node != "n1" && node != "n4" {
+				return
+			}
+			lb.Interface, lb.Problems = "", []report.Problem{{Reason: report.NoInterface, Message: "Node " + node + " has no link.", Blocking: true}}
+			if lb.Role != report.Bystander {
+				lb.Role = report.Faulted
 			}
 		}
+		w.create(node("n4", corev1.LabelNodeExcludeBalancers))
 		w.add("web")
 		w.want("pods", w.electionNodes(vip), "[n2 n3]")
-		w.want("writes", w.writes(func() { w.start(); w.pass(time.Hour) }), "[]")
+		w.want("candidates", w.metric("keeplb_load_balancer_candidates", vip), 2)
+		w.wantCondition("web", "Serving", "Node n1 has no link.")
+		w.want("warnings about a node that is no candidate", w.count("web", "n4"), 0)
+		w.want("writes", exceptEvents(w.writes(func() { w.start(); w.pass(time.Hour) })), "[]")
 
 		w.bend = nil
 		w.delete(node("n3"))

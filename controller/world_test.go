@@ -133,6 +133,11 @@ func (w *world) writes(action func()) []string {
 	return writes
 }
 
+// exceptEvents is for tests with standing warnings, which a new leader writes again.
+func exceptEvents(writes []string) []string {
+	return slices.DeleteFunc(writes, func(write string) bool { return strings.Contains(write, " events ") })
+}
+
 func (w *world) failing(fail func(verb, resource string) error) {
 	w.locked(func() error { w.api.fail = fail; return nil })
 }

@@ -88,9 +88,6 @@ var known = []string{
 	"lbipam.cilium.io/sharing-permit-different-pods",
 }
 
-// Keys returns every annotation that keeplb knows.
-func Keys() []string { return slices.Clone(known) }
-
 // watched are the prefixes under which an unknown key is probably meant for a load balancer.
 var watched = []string{
 	"keeplb.io/", "service.kubernetes.io/ibm-", "service.kubernetes.io/qcloud-", "service.kubernetes.io/tke-",

@@ -14,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/keeplb/keeplb/controller/internal/speakers"
+	"github.com/keeplb/keeplb/internal/placement"
 	"github.com/keeplb/keeplb/internal/record"
 	"github.com/keeplb/keeplb/internal/report"
 )
@@ -33,8 +34,7 @@ type Facts struct {
 	Pods []*corev1.Pod
 	// Unreachable lists the nodes of Pods whose speakers do not answer.
 	Unreachable []string
-	// NoCandidates gives the cause and the fix if no node may run an election pod.
-	NoCandidates string
+	Candidates  placement.Candidates
 	// Near says that the election pods must run beside the Service's pods.
 	Near bool
 }
@@ -111,8 +111,8 @@ func (f Facts) problems(service record.Service, roles ...report.Role) []report.P
 	var found []report.Problem
 	for _, r := range f.Reports {
 		for _, p := range r.Problems {
-			// What keeps a node from standing is no news while it is not asked to.
-			idle := r.Role == report.Bystander && p.Reason == report.NoInterface
+			// A node that is no candidate need not be on the VIP's network.
+			idle := r.Role == report.Bystander && p.Reason == report.NoInterface && !f.Candidates.Has(r.Node)
 			if slices.Contains(roles, r.Role) && !idle && (p.Service == "" || p.Service == service.Key()) {
 				found = append(found, p)
 			}
@@ -148,8 +148,8 @@ func (f Facts) held(holder speakers.Report, service record.Service) Verdict {
 		standby = "standby: " + strings.Join(standbys, ", ")
 	}
 	v := Verdict{Reason: Serving, Message: fmt.Sprintf("%s is held by node %s; %s.", f.VIP, holder.Node, standby)}
-	if f.NoCandidates != "" {
-		v.Message += " Its election pods cannot be replaced. " + f.NoCandidates
+	if f.Candidates.Why != "" {
+		v.Message += " Its election pods cannot be replaced. " + f.Candidates.Why
 	}
 	return v
 }
@@ -165,8 +165,8 @@ func (f Facts) noHolder(service record.Service) Verdict {
 	switch {
 	case f.Deployment == nil:
 		return because(DeploymentMissing, "Deployment %s is missing. keeplb restores it, unless the Service has keeplb.io/paused.", name)
-	case f.NoCandidates != "":
-		return because(NoEligibleNodes, "%s", f.NoCandidates)
+	case f.Candidates.Why != "":
+		return because(NoEligibleNodes, "%s", f.Candidates.Why)
 	case f.Deployment.Spec.Replicas != nil && *f.Deployment.Spec.Replicas == 0:
 		return because(ElectionPending, "Deployment %s is scaled to 0. Scale it to 2.", name)
 	case len(f.Unreachable) > 0:

@@ -75,15 +75,13 @@ func (r *reconciler) syncBalancer(ctx context.Context, vip netip.Addr) error {
 		r.inbox.ServiceChanged(entry.Key())
 	}
 	b = r.ledger.Refresh(b)
-	r.measure(b)
-	if err := r.store(ctx, b); err != nil {
+	err := r.store(ctx, b)
+	live := r.cluster.Deployment(vip)
+	layout := r.arrange(b, live)
+	r.measure(b, layout)
+	if err != nil || live == nil || live.DeletionTimestamp != nil || b.Paused {
 		return err
 	}
-	live := r.cluster.Deployment(vip)
-	if live == nil || live.DeletionTimestamp != nil || b.Paused {
-		return nil
-	}
-	layout := r.arrange(b, live)
 	if err := r.writeBudget(ctx, live, len(layout.Room) >= 2 && layout.Replicas >= 2); err != nil {
 		return err
 	}
@@ -104,14 +102,14 @@ func (r *reconciler) store(ctx context.Context, b ledger.Balancer) error {
 	return nil
 }
 
-func (r *reconciler) measure(b ledger.Balancer) {
-	vip, reports := b.VIP.String(), r.reports(b)
+func (r *reconciler) measure(b ledger.Balancer, l layout) {
+	vip, reports := b.VIP.String(), l.Reports
 	// A new leader's "no holder" would be a false alarm.
 	if r.speakers.HeardAll() {
 		r.Metrics.Holders.WithLabelValues(vip).Set(float64(len(readiness.Nodes(reports, report.Holder))))
 		r.Metrics.Standbys.WithLabelValues(vip).Set(float64(len(readiness.Nodes(reports, report.Standby))))
 	}
-	r.Metrics.Candidates.WithLabelValues(vip).Set(float64(len(r.cluster.Candidates(b.Network).Nodes)))
+	r.Metrics.Candidates.WithLabelValues(vip).Set(float64(len(l.Room)))
 	var keys []string
 	for _, entry := range b.Services {
 		keys = append(keys, entry.Key())

@@ -165,7 +165,7 @@ func (r *reconciler) reports(b ledger.Balancer) []speakers.Report {
 func (r *reconciler) facts(b ledger.Balancer) readiness.Facts {
 	f := readiness.Facts{
 		VIP: b.VIP, Digest: b.Digest(), Reports: r.reports(b), Deployment: r.cluster.Deployment(b.VIP),
-		Pods: r.cluster.ElectionPods(b.VIP, b.Owner), NoCandidates: r.cluster.Candidates(b.Network).Why,
+		Pods: r.cluster.ElectionPods(b.VIP, b.Owner), Candidates: r.cluster.Candidates(b.Network),
 	}
 	if f.Deployment != nil {
 		shape, _ := deployment.ShapeOf(f.Deployment)

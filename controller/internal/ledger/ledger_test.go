@@ -1,0 +1,87 @@
+package ledger
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/internal/deployment"
+	"github.com/keeplb/keeplb/internal/placement"
+	"github.com/keeplb/keeplb/internal/pool"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/request"
+)
+
+// plainCluster has 100 nodes, and no other use for any address.
+type plainCluster struct{ candidates placement.Candidates }
+
+func (plainCluster) Uses(netip.Addr) []Use                            { return nil }
+func (plainCluster) Inherited(string) []record.Record                 { return nil }
+func (c plainCluster) Candidates(record.Network) placement.Candidates { return c.candidates }
+func (plainCluster) Promising(record.Network, record.Service) bool    { return true }
+func (plainCluster) DefaultPrivate() bool                             { return true }
+func (c plainCluster) NodeCount() int                                 { return len(c.candidates.Nodes) }
+
+func newLedger(options Options) *Ledger {
+	var nodes []*corev1.Node
+	for i := range 100 {
+		nodes = append(nodes, &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("n", i)}})
+	}
+	l := New(plainCluster{placement.Find(record.Network{}, nodes, placement.Policy{})}, options)
+	l.SetPools(pool.Read([]pool.ConfigMap{{
+		Namespace: record.Namespace, Name: "subnets", Labels: map[string]string{pool.Label: ""},
+		Data: map[string]string{pool.Key: "subnets: [{addresses: [10.0.0.0/8]}]"},
+	}}))
+	return l
+}
+
+// serve plans for the numbered Service, and stores the result.
+func serve(l *Ledger, number int) Plan {
+	service := &corev1.Service{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: fmt.Sprint("s", number)},
+		Spec:       corev1.ServiceSpec{Ports: []corev1.ServicePort{{Port: 80}}},
+	}
+	plan := l.Plan(service, request.Read(service, record.NodePort), time.Time{})
+	for _, b := range plan.Balancers {
+		l.Put(b, time.Time{})
+	}
+	return plan
+}
+
+func TestUnicastRunsOutOfVRIDs(t *testing.T) {
+	l, vrids := newLedger(Options{Unicast: true}), map[uint8]bool{}
+	for i := range 255 {
+		vrids[serve(l, i).Balancers[0].Election.VRID] = true
+	}
+	plan := serve(l, 255)
+	if len(vrids) != 255 || len(plan.Balancers) != 0 || !strings.Contains(fmt.Sprint(plan.Refusals), "255 load balancers") {
+		t.Errorf("%d VRIDs, and then %+v", len(vrids), plan)
+	}
+	l.Drop(l.VIPs()[7])
+	if plan := serve(l, 255); len(plan.Balancers) != 1 {
+		t.Errorf("a freed VRID is not used: %v", plan.Refusals)
+	}
+}
+
+// BenchmarkServe allocates an address for each Service, and builds its record and Deployment.
+// The time for one Service must not grow with their number.
+func BenchmarkServe(b *testing.B) {
+	for _, services := range []int{1000, 10000} {
+		b.Run(fmt.Sprint(services, " Services"), func(b *testing.B) {
+			for b.Loop() {
+				l := newLedger(Options{})
+				for i := range services {
+					balancer := serve(l, i).Balancers[0]
+					balancer.Annotations()
+					deployment.Wanted(balancer.VIP, balancer.Owner, deployment.Shape{})
+				}
+			}
+			b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*services), "ns/Service")
+		})
+	}
+}

@@ -1,0 +1,82 @@
+package placement
+
+import (
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/keeplb/keeplb/internal/record"
+)
+
+func TestFind(t *testing.T) {
+	const exclude = corev1.LabelNodeExcludeBalancers
+	for _, c := range []struct {
+		name    string
+		network record.Network
+		policy  Policy
+		// nodes has the labels of a, b and c.
+		nodes     [3]string
+		want, why string
+	}{
+		{name: "any node", want: "abc"},
+		{name: "VLAN by type", network: record.Network{VLAN: "1", Private: true}, nodes: [3]string{"publicVLAN=1", "privateVLAN=1"}, want: "b"},
+		{name: "no such VLAN", network: record.Network{VLAN: "1"}, why: "publicVLAN=1"},
+		{name: "VLAN that is no label value", network: record.Network{VLAN: "a b"}, why: "publicVLAN=a b"},
+		{name: "selector", network: record.Network{NodeSelector: "rack>1,!slow,x!=y"}, nodes: [3]string{"rack=1", "rack=2", "rack=3,slow="}, want: "b"},
+		{name: "unreadable selector", network: record.Network{NodeSelector: "a b"}, why: "nodeSelector"},
+		{name: "gateway before edge", nodes: [3]string{"dedicated=edge", "dedicated=gateway"}, want: "b"},
+		{name: "an excluded edge node does not count", nodes: [3]string{"dedicated=edge," + exclude + "="}, want: "bc"},
+		{name: "false does not exclude", nodes: [3]string{exclude + "=false", exclude + "=yes"}, want: "ac"},
+		{name: "all excluded", nodes: [3]string{exclude + "=", exclude + "=", exclude + "=true"}, why: "--ignore-exclude-label"},
+		{name: "override", policy: Policy{IgnoreExcludeLabel: true}, nodes: [3]string{exclude + "="}, want: "abc"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			var nodes []*corev1.Node
+			for i, text := range c.nodes {
+				set, err := labels.ConvertSelectorToLabelsMap(text)
+				if err != nil {
+					t.Fatal(err)
+				}
+				nodes = append(nodes, &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "abc"[i : i+1], Labels: set}})
+			}
+			found := Find(c.network, nodes, c.policy)
+			selector, err := labels.Parse(found.Selector())
+			if err != nil {
+				t.Fatal(err)
+			}
+			for _, node := range nodes {
+				want := strings.Contains(c.want, node.Name)
+				if has, matches := found.Has(node.Name), selector.Matches(labels.Set(node.Labels)); has != want || matches != want {
+					t.Errorf("node %s: candidate %t, matches %q %t, want %t", node.Name, has, selector, matches, want)
+				}
+			}
+			if (found.Why == "") != (c.why == "") || !strings.Contains(found.Why, c.why) {
+				t.Errorf("why is %q, want %q", found.Why, c.why)
+			}
+		})
+	}
+}
+
+func TestTaints(t *testing.T) {
+	edge := []corev1.Toleration{{Key: "dedicated", Value: "edge"}}
+	for _, c := range []struct {
+		taint                  corev1.Taint
+		schedulable, tolerated bool
+	}{
+		{corev1.Taint{Key: "dedicated", Value: "edge", Effect: corev1.TaintEffectNoExecute}, true, true},
+		{corev1.Taint{Key: "dedicated", Value: "gpu", Effect: corev1.TaintEffectNoSchedule}, false, false},
+		{corev1.Taint{Key: "slow", Effect: corev1.TaintEffectPreferNoSchedule}, true, true},
+		{corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule}, false, true},
+	} {
+		node := &corev1.Node{
+			Spec:   corev1.NodeSpec{Taints: []corev1.Taint{c.taint}},
+			Status: corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
+		}
+		if Schedulable(node, edge) != c.schedulable || Tolerated(node, edge) != c.tolerated {
+			t.Errorf("%s: want schedulable %t and tolerated %t", c.taint.ToString(), c.schedulable, c.tolerated)
+		}
+	}
+}
