@@ -1,0 +1,195 @@
+package vrrp
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/keeplb/keeplb/internal/election"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestObjection(t *testing.T) {
+	now := time.Now()
+	stand, refuse := election.Order{Stand: true}, election.Order{Why: "no link"}
+	for name, test := range map[string]struct {
+		order  election.Order
+		state  election.State
+		lostAt time.Time
+		want   string
+	}{
+		"told to stand":                    {stand, election.Fault, time.Time{}, ""},
+		"a master told to stop":            {refuse, election.Master, time.Time{}, "the speaker says: no link"},
+		"a standby with no speaker":        {stand, election.Backup, now, "no speaker answers"},
+		"a master rides out a restart":     {stand, election.Master, now.Add(time.Millisecond - election.Grace), ""},
+		"a master gives up in the end":     {stand, election.Master, now.Add(-election.Grace), "no speaker answers"},
+		"a refusal outlasts its speaker":   {refuse, election.Master, now, "no speaker answers"},
+		"a master that fell stays faulted": {stand, election.Fault, now, "no speaker answers"},
+	} {
+		if got := objection(test.order, test.state, test.lostAt, now); !strings.HasPrefix(got, test.want) || (got == "") != (test.want == "") {
+			t.Errorf("%s: got %q, want %q", name, got, test.want)
+		}
+	}
+}
+
+const patience = 30 * time.Second
+
+// pod is a supervisor between a fake keepalived and the test, which plays the speaker.
+type pod struct {
+	*testing.T
+	dir      string
+	conn     net.Conn
+	statuses *json.Decoder
+	order    election.Order
+	stop     context.CancelFunc
+}
+
+func startPod(t *testing.T) *pod {
+	t.Parallel()
+	dir, err := os.MkdirTemp("", "vrrp") // a socket's path is too short for a test's name
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	config := Config{VIP: netip.MustParseAddr("192.0.2.10"), Socket: filepath.Join(dir, "socket"), Dir: dir, Keepalived: "testdata/keepalived.sh"}
+	listener, err := net.Listen("unix", config.Socket)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	ctx, stop := context.WithCancel(t.Context())
+	done := make(chan error, 1)
+	go func() { done <- Run(ctx, config) }()
+	t.Cleanup(func() {
+		if err := <-done; err != nil {
+			t.Error(err)
+		}
+	})
+	p := &pod{T: t, dir: dir, stop: stop}
+	if p.conn, err = listener.Accept(); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = p.conn.Close() })
+	_ = p.conn.SetDeadline(time.Now().Add(patience))
+	p.statuses = json.NewDecoder(p.conn)
+	return p
+}
+
+func (p *pod) command(order election.Order) {
+	p.order, p.order.Protocol = order, election.Protocol
+	_ = json.NewEncoder(p.conn).Encode(p.order) // a lost order fails the next wait
+}
+
+func (p *pod) read(name string) string {
+	text, _ := os.ReadFile(filepath.Join(p.dir, name))
+	return strings.Join(strings.Fields(string(text)), " ")
+}
+
+func (p *pod) awaitFile(name, want string) {
+	p.Helper()
+	for limit := time.Now().Add(patience); p.read(name) != want; time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(limit) {
+			p.Fatalf("%s holds %q, want %q", name, p.read(name), want)
+		}
+		p.command(p.order)
+	}
+}
+
+func (p *pod) awaitStatus(state election.State, contests int) {
+	p.Helper()
+	for status := (election.Status{}); status.State != state || status.Contests != contests; p.command(p.order) {
+		if err := p.statuses.Decode(&status); err != nil {
+			p.Fatalf("the last status is %+v, want %s after %d contests: %v", status, state, contests, err)
+		}
+	}
+}
+
+func (p *pod) notify(word string) {
+	p.Helper()
+	if err := os.WriteFile(filepath.Join(p.dir, fifoFile), fmt.Appendf(nil, "INSTANCE \"vip\" %s 254\n", word), 0); err != nil {
+		p.Fatal(err)
+	}
+}
+
+func (p *pod) stand(venue election.Venue, state election.State) {
+	p.Helper()
+	p.command(election.Order{Stand: true, Venue: venue})
+	p.awaitFile("calls", "start")
+	p.notify(string(state))
+	p.awaitStatus(state, 0)
+}
+
+func TestAPodIsReadyOnceItHasStood(t *testing.T) {
+	p, venue := startPod(t), venueOn("192.0.2.1")
+	p.command(election.Order{Why: "no rules", Venue: venue})
+	p.awaitFile("calls", "start")
+	if err := Ready(p.dir); err == nil || !strings.Contains(err.Error(), "no rules") || p.read(trackFile) != "1" {
+		t.Fatalf("told not to stand, Ready is %v and the fault file holds %q", err, p.read(trackFile))
+	}
+	p.command(election.Order{Stand: true, Venue: venue})
+	p.awaitFile(trackFile, "0")
+	if Ready(p.dir) == nil {
+		t.Error("ready before keepalived has joined")
+	}
+	p.notify("BACKUP")
+	p.awaitFile(readyFile, "")
+
+	_ = p.conn.Close()
+	p.awaitFile(trackFile, "1")
+	if err := Ready(p.dir); err != nil {
+		t.Errorf("the speaker's restart made the pod unready: %v", err)
+	}
+}
+
+func TestAMasterCountsContestsAndResigns(t *testing.T) {
+	p := startPod(t)
+	p.stand(venueOn("192.0.2.1"), election.Master)
+	p.notify("MASTER_RX_LOWER_PRI")
+	p.awaitStatus(election.Master, 1)
+	p.stop()
+	p.awaitFile(trackFile, "1")
+	p.awaitStatus(election.Fault, 1)
+}
+
+func TestOnlyNewPeersAreReloaded(t *testing.T) {
+	p := startPod(t)
+	p.stand(venueOn("192.0.2.1", "192.0.2.2"), election.Master)
+	p.command(election.Order{Stand: true, Venue: venueOn("192.0.2.1", "192.0.2.2", "192.0.2.3")})
+	p.awaitFile("calls", "start reload")
+	if !strings.Contains(p.read(confFile), "192.0.2.3") {
+		t.Errorf("the new peer is not in %s", p.read(confFile))
+	}
+	p.command(election.Order{Stand: true, Venue: venueOn("192.0.2.9", "192.0.2.2")})
+	p.awaitStatus(election.Fault, 0)
+	p.awaitFile("calls", "start reload start")
+}
+
+func TestAKeepalivedThatStopsWorkingIsReplaced(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		t.Run(signal.String(), func(t *testing.T) {
+			p := startPod(t)
+			p.stand(venueOn("192.0.2.1"), election.Master)
+			pid, err := strconv.Atoi(p.read(childFile))
+			if err == nil {
+				err = syscall.Kill(pid, signal)
+			}
+			if err != nil {
+				t.Fatal(err)
+			}
+			p.awaitStatus(election.Fault, 0)
+			p.awaitFile("calls", "start start")
+		})
+	}
+}
