@@ -31,9 +31,14 @@ type Keeper struct {
 func NewKeeper(kernel Kernel) *Keeper { return &Keeper{kernel: kernel} }
 
 // Apply makes the kernel hold want.
-func (k *Keeper) Apply(ctx context.Context, want Ruleset) error {
+func (k *Keeper) Apply(ctx context.Context, want Ruleset) (err error) {
 	was := k.want
 	k.want = want
+	defer func() {
+		if err != nil {
+			k.want = was // the retry must still see which paused chains have a new plan
+		}
+	}()
 	if k.have != nil && (len(want) == 0) == (len(k.have) == 0) && !k.rewritesCounters() {
 		if k.restore(ctx, script(want, k.have, nil, true)) == nil {
 			return nil

@@ -111,11 +111,11 @@ func (r *renderer) dispatch(table Table, match func(netip.Prefix) string, sorted
 		return nil
 	}
 	cover := func(group []branch) netip.Prefix { return plan.CommonPrefix(group[0].vip, group[len(group)-1].vip) }
-	var descend func(group []branch) string
-	descend = func(group []branch) string {
+	var descend func(group []branch) []string
+	descend = func(group []branch) []string {
 		common := cover(group)
 		if len(group) == 1 {
-			return match(common) + "-g " + group[0].chain
+			return []string{match(common) + "-g " + group[0].chain}
 		}
 		groups := [][]branch{group}
 		for len(groups) < min(fanOut, len(group)) {
@@ -133,25 +133,20 @@ func (r *renderer) dispatch(table Table, match func(netip.Prefix) string, sorted
 		}
 		var rules []string
 		for _, g := range groups {
-			rules = append(rules, descend(g))
+			rules = append(rules, descend(g)...)
 		}
-		return match(common) + "-g " + r.add(table, "NET-"+digest(match(common)), nil, rules)
+		if common.Bits() == 0 {
+			return rules // there is nothing to test first
+		}
+		return []string{match(common) + "-g " + r.add(table, "NET-"+digest(match(common)), nil, rules)}
 	}
-	return []string{descend(sorted)}
+	return descend(sorted)
 }
 
-func byDestination(p netip.Prefix) string {
-	if p.Bits() == 0 {
-		return ""
-	}
-	return "-d " + p.String() + " "
-}
+func byDestination(p netip.Prefix) string { return "-d " + p.String() + " " }
 
 func byOriginalDestination(p netip.Prefix) string {
-	switch {
-	case p.Bits() == 0:
-		return ""
-	case p.IsSingleIP():
+	if p.IsSingleIP() {
 		return "-m conntrack --ctorigdst " + p.Addr().String() + " "
 	}
 	return "-m conntrack --ctorigdst " + p.String() + " "

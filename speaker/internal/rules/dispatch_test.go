@@ -1,0 +1,86 @@
+package rules
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+)
+
+// entries gives the kind of chain that each entry point must lead to.
+var entries = map[Name]string{
+	{Raw, guardChain}:          "VIP-",
+	{NAT, servicesChain}:       "VIP-",
+	{Mangle, preroutingChain}:  "RLY-",
+	{Mangle, prefix + "COUNT"}: "CNT-",
+}
+
+func renderVIPs(family Family, sorted []netip.Addr) Ruleset {
+	var p plan.Plan
+	for _, vip := range sorted {
+		p.Balancers = append(p.Balancers, balancer(vip))
+	}
+	return Render(p, family, marks)
+}
+
+// checkDispatch returns the most rules that a packet was tested against.
+func checkDispatch(t failer, set Ruleset, vips []netip.Addr, to netip.Addr) (tested int) {
+	t.Helper()
+	for entry, kind := range entries {
+		want := ""
+		if slices.Contains(vips, to) {
+			want = prefix + kind + digest(to.String())
+		}
+		trace := tracer{failer: t, set: set, packet: packet{to: to, state: "NEW"}, stopAt: true}
+		if got := trace.walk(entry); got != want {
+			t.Fatalf("%s takes %s to %q, want %q", entry, to, got, want)
+		}
+		tested = max(tested, trace.tested)
+	}
+	return tested
+}
+
+func TestDispatchFindsEachVIPAndNothingElse(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		family := rapid.SampledFrom([]Family{IPv4, IPv6}).Draw(t, "family")
+		vips := rapid.SliceOfNDistinct(rapid.Custom(func(t *rapid.T) netip.Addr {
+			raw := make([]byte, dialects[family].bits/8)
+			for _, at := range []int{0, 2, len(raw) - 1} {
+				raw[at] = rapid.Byte().Draw(t, "byte")
+			}
+			vip, _ := netip.AddrFromSlice(raw)
+			return vip
+		}), 1, 40, rapid.ID).Draw(t, "vips")
+		slices.SortFunc(vips, netip.Addr.Compare)
+		set := renderVIPs(family, vips)
+		for _, vip := range vips {
+			checkDispatch(t, set, vips, vip)
+			checkDispatch(t, set, vips, vip.Next())
+		}
+		checkJumps(t, set)
+	})
+}
+
+// A private and a public VIP often share not even their first bit.
+func TestDispatchWithNoCommonPrefix(t *testing.T) {
+	vips := []netip.Addr{addr("10.0.0.10"), addr("192.0.2.10")}
+	for _, vip := range vips {
+		checkDispatch(t, renderVIPs(IPv4, vips), vips, vip)
+	}
+}
+
+func TestDispatchStaysShallow(t *testing.T) {
+	vips := []netip.Addr{addr("198.18.0.0")}
+	for len(vips) < 1024 {
+		vips = append(vips, vips[len(vips)-1].Next())
+	}
+	set := renderVIPs(IPv4, vips)
+	for to, most := range map[netip.Addr]int{addr("10.244.0.1"): 3, vips[1023]: 3 + 5*fanOut} {
+		if tested := checkDispatch(t, set, vips, to); tested > most {
+			t.Errorf("a packet to %s meets %d rules, want at most %d", to, tested, most)
+		}
+	}
+}
