@@ -57,6 +57,8 @@ type Prober struct {
 	targets map[netip.Addr]*target
 	eager   bool
 	rounds  int
+	// watching is unset until Watch has told the gateways from the nodes.
+	watching bool
 }
 
 // NewProber returns a Prober that starts from earlier states, and calls changed when one changes.
@@ -95,7 +97,7 @@ func (p *Prober) Watch(segments []plan.Segment, eager bool) {
 			keep(addr, "")
 		}
 	}
-	p.targets, p.eager = next, eager
+	p.targets, p.eager, p.watching = next, eager, true
 }
 
 // States returns what is known.
@@ -145,6 +147,9 @@ func (p *Prober) Run(ctx context.Context) {
 func (p *Prober) round() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if !p.watching {
+		return
+	}
 	p.sender.Drain(func(addr netip.Addr) {
 		if t := p.targets[addr]; t != nil {
 			t.misses = 0
