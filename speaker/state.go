@@ -25,12 +25,17 @@ func (f *forwarder) state(ctx context.Context, check netip.Addr) (report.State, 
 	state, err := f.readState(ctx)
 	if err == nil && len(state.Differences) > 0 {
 		// A change that was being applied during the first reading is no difference.
-		first := state.Differences
+		type key struct {
+			vip  netip.Addr
+			name string
+		}
+		first := map[key]bool{}
+		for _, d := range state.Differences {
+			first[key{d.VIP, d.Name}] = true
+		}
 		time.Sleep(forwardTick)
 		state, err = f.readState(ctx)
-		state.Differences = slices.DeleteFunc(state.Differences, func(d report.Difference) bool {
-			return !slices.ContainsFunc(first, func(e report.Difference) bool { return e.Name == d.Name && e.VIP == d.VIP })
-		})
+		state.Differences = slices.DeleteFunc(state.Differences, func(d report.Difference) bool { return !first[key{d.VIP, d.Name}] })
 	}
 	if err == nil && check.IsValid() {
 		tryMembers(ctx, state.Listeners, check)

@@ -51,7 +51,7 @@ func NewPolicy(p plan.Plan, marks rules.Marks, dead map[netip.Addr]bool) Policy 
 // Tightens reports whether some flow that could stay under was must go now.
 func (p Policy) Tightens(was Policy) bool {
 	lacks := func(now, before []netip.AddrPort) bool {
-		return slices.ContainsFunc(before, func(member netip.AddrPort) bool { return !slices.Contains(now, member) })
+		return !slices.Equal(now, before) && hasMore(setOf(before), setOf(now))
 	}
 	for key, now := range p.udp {
 		// Datagrams that came before the listener have left flows that are not translated.
@@ -63,6 +63,14 @@ func (p Policy) Tightens(was Policy) bool {
 		}
 	}
 	return hasMore(was.udp, p.udp) || hasMore(was.vips, p.vips) || hasMore(p.dead, was.dead)
+}
+
+func setOf(members []netip.AddrPort) map[netip.AddrPort]bool {
+	set := make(map[netip.AddrPort]bool, len(members))
+	for _, member := range members {
+		set[member] = true
+	}
+	return set
 }
 
 func hasMore[K comparable, V any](these, those map[K]V) bool {

@@ -155,12 +155,15 @@ func (u use) buckets(history []weights, pods []pod) []Bucket {
 func (u use) listKeepers(l *Listener, pods []pod, spread weights) {
 	direct := u.Forwarding == record.Direct
 	var offVLAN []string
+	hasReady := map[string]bool{}
+	for _, p := range pods {
+		hasReady[p.Node] = hasReady[p.Node] || p.Ready
+	}
 	for _, p := range pods {
 		if p.Node != u.Self && !direct && spread[u.Self] > 0 {
 			continue // a holder with a pod of its own uses no other
 		}
-		anyReady := slices.ContainsFunc(pods, func(q pod) bool { return q.Ready && q.Node == p.Node })
-		member := u.podMember(p, spread[p.Node] > 0 && (p.Ready || (p.Draining && !anyReady)))
+		member := u.podMember(p, spread[p.Node] > 0 && (p.Ready || (p.Draining && !hasReady[p.Node])))
 		if member.Out == outUnchosen {
 			member.Out = u.podNodeOut(p.Node)
 			if member.Out == "" && u.nodes[p.Node].Excluded() && !u.IgnoreExclude {

@@ -1,0 +1,88 @@
+package speaker
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+	"github.com/keeplb/keeplb/speaker/internal/cluster"
+	"github.com/keeplb/keeplb/speaker/internal/links"
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+	"github.com/keeplb/keeplb/speaker/internal/rules"
+)
+
+// largeCluster has 100 nodes, and Services of 10 endpoints on a VIP each. Of every 20, one is
+// direct, one has Local policy, two go to pods, and the rest use NodePorts.
+func largeCluster(services int) plan.Inputs {
+	const nodes, endpoints = 100, 10
+	nth := func(a, b byte, n int) netip.Addr {
+		return netip.AddrFrom4([4]byte{a, b + byte(n>>16), byte(n >> 8), byte(n)})
+	}
+	name := func(node int) string { return fmt.Sprintf("node-%03d", node%nodes) }
+	own := func(node int) []netip.Prefix { return []netip.Prefix{netip.PrefixFrom(nth(10, 0, node+1), 24)} }
+	in := plan.Inputs{
+		Self: name(0), Now: time.Now(), MaxRoutes: 62, Peers: map[string]report.Summary{}, View: cluster.View{Slices: map[string][]cluster.Slice{}},
+		Links: links.Set{Default4: "eth0", Links: []links.Link{{Name: "eth0", MAC: make(net.HardwareAddr, 6), Addresses: own(0)}}},
+	}
+	for node := range nodes {
+		in.View.Nodes = append(in.View.Nodes, cluster.Node{Name: name(node), Ready: true, Addresses: []netip.Addr{own(node)[0].Addr()}})
+		in.Peers[name(node)] = report.Summary{Links: []report.Link{{Addresses: own(node)}}}
+	}
+	delete(in.Peers, in.Self)
+	for i := range services {
+		s := record.Service{
+			Namespace: "shop", Name: fmt.Sprint("web-", i), Forwarding: record.NodePort, Local: i%20 < 2,
+			Listeners: []record.Listener{{Protocol: record.TCP, Port: 80, NodePort: uint16(30000 + i)}},
+		}
+		switch i % 20 {
+		case 0:
+			s.Forwarding = record.Direct
+		case 2, 3:
+			s.Forwarding = record.Pod
+		}
+		slice := cluster.Slice{Ports: []cluster.Port{{Protocol: record.TCP, Port: 8080}}}
+		for e := range endpoints {
+			// Services differ in their nodes, so that they share few flow tables.
+			slice.Endpoints = append(slice.Endpoints, cluster.Endpoint{Address: nth(10, 128, i*endpoints+e), Node: name(i%97 + e*(1+i%89)), Ready: true})
+		}
+		vip, holder := nth(198, 18, i+1), name(1+i%(nodes-1))
+		in.View.Slices[s.Key()] = []cluster.Slice{slice}
+		in.View.Balancers = append(in.View.Balancers, cluster.Balancer{Record: record.Record{VIP: vip, Services: []record.Service{s}}})
+		peer := in.Peers[holder]
+		peer.LoadBalancers = append(peer.LoadBalancers, report.LoadBalancer{VIP: vip, Role: report.Holder, Carrying: true})
+		in.Peers[holder] = peer
+	}
+	return in
+}
+
+func forEachSize(b *testing.B, run func(*testing.B, plan.Inputs)) {
+	for _, services := range []int{1000, 10000} {
+		b.Run(fmt.Sprint("services=", services), func(b *testing.B) {
+			b.ReportAllocs()
+			run(b, largeCluster(services))
+		})
+	}
+}
+
+// BenchmarkPlan measures a running speaker, which remembers its last plan.
+func BenchmarkPlan(b *testing.B) {
+	forEachSize(b, func(b *testing.B, in plan.Inputs) {
+		_, memory := plan.Make(in, plan.Memory{})
+		for b.Loop() {
+			_, memory = plan.Make(in, memory)
+		}
+	})
+}
+
+func BenchmarkRender(b *testing.B) {
+	forEachSize(b, func(b *testing.B, in plan.Inputs) {
+		p, _ := plan.Make(in, plan.Memory{})
+		for b.Loop() {
+			rules.Render(p, rules.IPv4, 0x7f)
+		}
+	})
+}

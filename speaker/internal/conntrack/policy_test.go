@@ -1,0 +1,112 @@
+package conntrack
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+	"github.com/keeplb/keeplb/speaker/internal/rules"
+)
+
+const (
+	marks                     = rules.Marks(0x7f)
+	unmarked, inside, outside = 0, 0x3, 0x5
+)
+
+var (
+	dns      = netip.MustParseAddrPort("192.0.2.10:53")
+	podA     = netip.MustParseAddrPort("10.244.0.1:53")
+	podB     = netip.MustParseAddrPort("10.244.1.1:53")
+	nodePort = netip.MustParseAddrPort("10.0.0.2:30053")
+)
+
+type edit func(*plan.Service, *plan.Listener)
+
+func unchanged(*plan.Service, *plan.Listener) {}
+
+func onlyFrom(source string) edit {
+	return func(s *plan.Service, _ *plan.Listener) {
+		s.Restricted, s.Sources = true, []netip.Prefix{netip.MustParsePrefix(source)}
+	}
+}
+
+// policyOf starts from a UDP listener that sends outside flows to nodePort, and others to podA.
+func policyOf(change edit, dead ...netip.AddrPort) Policy {
+	s, l := plan.Service{}, plan.Listener{
+		Listener: record.Listener{Protocol: record.UDP, Port: dns.Port()}, Outside: []netip.AddrPort{nodePort}, Inside: []netip.AddrPort{podA},
+	}
+	change(&s, &l)
+	s.Listeners = []plan.Listener{l}
+	buried := map[netip.Addr]bool{}
+	for _, member := range dead {
+		buried[member.Addr()] = true
+	}
+	return NewPolicy(plan.Plan{Balancers: []plan.Balancer{{VIP: dns.Addr(), Services: []plan.Service{s}}}}, marks, buried)
+}
+
+func flow(protocol record.Protocol, member netip.AddrPort, mark uint32) Flow {
+	return Flow{Protocol: protocol, Client: netip.MustParseAddr("198.51.100.7"), Listener: dns, Member: member, Mark: mark}
+}
+
+func TestStale(t *testing.T) {
+	plain, nothing := policyOf(unchanged), NewPolicy(plan.Plan{}, marks, map[netip.Addr]bool{podA.Addr(): true})
+	moved := policyOf(func(_ *plan.Service, l *plan.Listener) { l.Port++ })
+	for name, test := range map[string]struct {
+		policy Policy
+		flow   Flow
+		want   bool
+	}{
+		"UDP to a member":                 {plain, flow(record.UDP, nodePort, outside), false},
+		"UDP from a pod to a member":      {plain, flow(record.UDP, podA, inside), false},
+		"UDP to a former member":          {plain, flow(record.UDP, podB, inside), true},
+		"UDP from outside to a pod":       {plain, flow(record.UDP, podA, outside), true},
+		"the same, as the own share":      {policyOf(func(_ *plan.Service, l *plan.Listener) { l.OwnShare = true }), flow(record.UDP, podA, outside), false},
+		"UDP that was never translated":   {plain, flow(record.UDP, dns, unmarked), true},
+		"UDP of the service proxy":        {policyOf(func(s *plan.Service, _ *plan.Listener) { s.Proxied = true }), flow(record.UDP, podB, outside), false},
+		"UDP from an allowed client":      {policyOf(onlyFrom("198.51.100.0/24")), flow(record.UDP, nodePort, outside), false},
+		"UDP from a client now refused":   {policyOf(onlyFrom("203.0.113.0/24")), flow(record.UDP, nodePort, outside), true},
+		"UDP to a removed listener":       {moved.After(plain), flow(record.UDP, nodePort, outside), true},
+		"TCP to a former member":          {plain, flow(record.TCP, podB, outside), false},
+		"TCP to a dead member":            {policyOf(unchanged, podB), flow(record.TCP, podB, outside), true},
+		"another's TCP to a dead pod":     {nothing, flow(record.TCP, podA, outside), false},
+		"TCP to a removed VIP":            {nothing.After(plain), flow(record.TCP, podB, outside), true},
+		"the same, two plans later":       {nothing.After(nothing.After(plain)), flow(record.TCP, podB, outside), true},
+		"the same, after the sweep":       {nothing.After(plain).Swept(), flow(record.TCP, podB, outside), false},
+		"the next owner of that address":  {nothing.After(plain), flow(record.TCP, podB, unmarked), false},
+		"a VIP that came back in between": {plain.After(nothing.After(plain)), flow(record.UDP, nodePort, outside), false},
+	} {
+		if got := test.policy.Stale(test.flow); got != test.want {
+			t.Errorf("%s: stale is %t", name, got)
+		}
+	}
+}
+
+func TestOnlyATighterPolicyCallsForASweep(t *testing.T) {
+	plain, nothing := policyOf(unchanged), NewPolicy(plan.Plan{}, marks, nil)
+	pods := func(all ...netip.AddrPort) Policy {
+		return policyOf(func(_ *plan.Service, l *plan.Listener) { l.Inside = all })
+	}
+	tcp := policyOf(func(_ *plan.Service, l *plan.Listener) { l.Protocol = record.TCP })
+	for name, test := range map[string]struct {
+		was, now Policy
+		want     bool
+	}{
+		"no change":          {plain, plain, false},
+		"a pod more":         {plain, pods(podA, podB), false},
+		"a pod less":         {pods(podA, podB), pods(podB), true},
+		"the first pod":      {pods(), plain, true},
+		"a NodePort less":    {plain, policyOf(func(_ *plan.Service, l *plan.Listener) { l.Outside = nil }), true},
+		"new source ranges":  {plain, policyOf(onlyFrom("203.0.113.0/24")), true},
+		"a new UDP listener": {nothing, plain, true},
+		"a new TCP listener": {nothing, tcp, false},
+		"UDP is removed":     {plain, tcp, true},
+		"a VIP is removed":   {tcp, nothing, true},
+		"a death":            {plain, policyOf(unchanged, podB), true},
+		"a revival":          {policyOf(unchanged, podB), plain, false},
+	} {
+		if got := test.now.Tightens(test.was); got != test.want {
+			t.Errorf("%s: tightens is %t", name, got)
+		}
+	}
+}

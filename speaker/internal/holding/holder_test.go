@@ -1,0 +1,101 @@
+package holding
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/election"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+func TestARestartMovesNothing(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.bequeath()
+		n.restart(nil)
+		n.post.PeerActivated = false
+		n.expect(time.Second, report.Leaving, sitsOut)
+		n.reports(election.Master)
+		n.expect(0, report.Holder, stands, "announce")
+		if left := time.Until(n.expires); left != lifetime || n.standing.Takeovers > 0 {
+			n.t.Errorf("the address has %s to live, after %d takeovers", left, n.standing.Takeovers)
+		}
+	})
+}
+
+func TestAStoppingSpeakerSetsTheLastLifetime(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		if n.bequeath(); time.Until(n.expires) != LongLifetime {
+			n.t.Errorf("with no standby, the address has %s", time.Until(n.expires))
+		}
+		n.post.PeerStandsBy = true
+		n.publish()
+		if n.bequeath(); time.Until(n.expires) <= election.Grace || time.Until(n.expires) > lifetime {
+			n.t.Errorf("with a standby, the address has %s", time.Until(n.expires))
+		}
+	})
+}
+
+func TestALoadBalancerDeletedDuringARestartIsRemoved(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.restart(map[netip.Addr]bool{vip: true})
+		n.Update(World{})
+		if n.pass(time.Now()); n.address.Link != 0 || len(n.seats)+len(n.standings) > 0 {
+			n.t.Errorf("left are %+v and %+v", n.address, n.standings)
+		}
+	})
+}
+
+func TestTheSocket(t *testing.T) {
+	dir, err := os.MkdirTemp("", "holding") // a socket's path is too short for a test's name
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer os.RemoveAll(dir)
+	n := newNode(t)
+	n.Socket, n.post.PeerActivated = filepath.Join(dir, "socket"), true
+	if err := os.WriteFile(n.Socket, nil, 0o600); err != nil { // as a killed speaker leaves it
+		t.Fatal(err)
+	}
+	n.publish()
+	ctx, stop := context.WithCancel(t.Context())
+	done := make(chan error, 1)
+	go func() { done <- n.Run(ctx) }()
+
+	ask := func(status election.Status) (order election.Order, err error) {
+		limit := time.Now().Add(30 * time.Second)
+		conn, err := net.Dial("unix", n.Socket)
+		for ; err != nil && time.Now().Before(limit); conn, err = net.Dial("unix", n.Socket) {
+			time.Sleep(10 * time.Millisecond)
+		}
+		if err != nil {
+			return order, err
+		}
+		defer conn.Close()
+		err = errors.Join(conn.SetDeadline(limit), json.NewEncoder(conn).Encode(status), json.NewDecoder(conn).Decode(&order))
+		return order, err
+	}
+	if order, err := ask(election.Status{Protocol: election.Protocol, VIP: vip, State: election.Fault}); !order.Stand || !order.Venue.Equal(n.post.Venue) {
+		t.Errorf("a known VIP gets %+v, %v", order, err)
+	}
+	if order, err := ask(election.Status{Protocol: election.Protocol, VIP: peer, State: election.Master}); order.Stand || order.Why != unknownVIP {
+		t.Errorf("an unknown VIP gets %+v, %v", order, err)
+	}
+	if order, err := ask(election.Status{Protocol: election.Protocol + 1, VIP: vip, State: election.Master}); !errors.Is(err, io.EOF) {
+		t.Errorf("another protocol gets %+v, %v", order, err)
+	}
+	stop()
+	if err := <-done; err != nil || len(n.deeds)+len(n.pods) > 0 {
+		t.Errorf("Run returned %v after deeds %v, with pods %v", err, n.deeds, n.pods)
+	}
+}

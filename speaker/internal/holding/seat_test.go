@@ -1,0 +1,220 @@
+package holding
+
+import (
+	"errors"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/election"
+	"github.com/keeplb/keeplb/internal/report"
+	"github.com/keeplb/keeplb/speaker/internal/addresses"
+	"github.com/keeplb/keeplb/speaker/internal/neighbor"
+)
+
+const stands, sitsOut = true, false
+
+func TestTakeoverWaitsForNoProbe(t *testing.T) {
+	story(t, func(n *node) {
+		n.post.PeerActivated, n.answering = true, peerMAC
+		n.reports(election.Backup)
+		n.expect(0, report.Standby, stands)
+		n.post.PeerActivated = false
+		n.reports(election.Master)
+		n.expect(0, report.Holder, stands, "add", "announce")
+		for range 60 {
+			if n.wait(time.Second); time.Until(n.expires) <= election.Grace {
+				n.t.Fatalf("the address would outlive a killed speaker by only %s", time.Until(n.expires))
+			}
+		}
+		if n.expectProblems(""); n.standing.Takeovers != 1 {
+			n.t.Errorf("%d takeovers are counted", n.standing.Takeovers)
+		}
+	})
+}
+
+func TestRulesComeBeforeTheAddress(t *testing.T) {
+	story(t, func(n *node) {
+		n.post.PeerActivated, n.post.Unfit = true, "no rules"
+		n.reports(election.Master)
+		n.expect(time.Second, report.Faulted, sitsOut)
+		n.post.Unfit = ""
+		n.expect(0, report.Holder, stands, "add", "announce")
+	})
+}
+
+func TestTheAddressLingersUntilAnotherHasIt(t *testing.T) {
+	for name, takeOver := range map[string]func(*node){
+		"its speaker says so": func(n *node) { n.post.PeerHolds = true },
+		"it announces":        func(n *node) { n.Heard(neighbor.Claim{Link: "eth1", Address: vip, MAC: peerMAC, Announced: true}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			story(t, func(n *node) {
+				n.win()
+				n.reports(election.Backup)
+				n.expect(5*time.Second, report.Leaving, stands)
+				takeOver(n)
+				n.expect(overlap-tick, report.Leaving, stands)
+				n.expect(tick, report.Standby, stands, "remove")
+			})
+		})
+	}
+}
+
+func TestTheOnlyElectionPodIsReplaced(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.dismiss(n.pod)
+		n.pod = nil
+		n.expect(election.Grace-tick, report.Leaving, sitsOut)
+		n.reports(election.Master)
+		n.expect(0, report.Holder, stands, "announce")
+		n.dismiss(n.pod)
+		n.pod = nil
+		n.expect(election.Grace-tick, report.Leaving, sitsOut)
+		n.expect(tick, report.Bystander, sitsOut, "remove")
+	})
+}
+
+func TestTheWinnerOfTwoMastersAnnouncesAgain(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.post.PeerHolds = true
+		n.expect(time.Second, report.Holder, stands)
+		n.post.PeerHolds = false
+		n.expect(6*time.Second, report.Holder, stands, "announce")
+		n.hear(n.pod, election.Status{VIP: vip, State: election.Master, Contests: 1})
+		n.expect(0, report.Holder, stands, "announce")
+	})
+}
+
+func TestActivationWaitsForSilence(t *testing.T) {
+	for name, test := range map[string]struct {
+		occupy   func(*node)
+		problems string
+	}{
+		"a foreign host":          {func(n *node) { n.answering = foreignMAC }, "AddressConflict"},
+		"the former balancer":     {func(n *node) { n.answering = peerMAC }, "AddressConflict"},
+		"a program on this node":  {func(n *node) { n.address = addresses.Found{Link: 3} }, "AddressConflict"},
+		"only another node hears": {func(n *node) { n.post.PeerHearsOwner = true }, ""},
+		"probes cannot be sent":   {func(n *node) { n.probeErr = errors.New("no socket") }, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			story(t, func(n *node) {
+				test.occupy(n)
+				n.reports(election.Master)
+				n.expect(time.Minute, report.Faulted, sitsOut)
+				n.expectProblems(test.problems)
+				n.answering, n.address, n.post.PeerHearsOwner, n.probeErr = nil, addresses.Found{}, false, nil
+				n.expect(3*time.Second, report.Holder, stands, "add", "announce")
+				n.expectProblems("")
+			})
+		})
+	}
+}
+
+func TestALaterConflictWithdrawsNothing(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.answering = foreignMAC
+		n.expect(time.Minute, report.Holder, stands, "announce")
+		if n.expectProblems("AddressConflict"); !strings.Contains(n.standing.Problems[0].Message, foreignMAC.String()) {
+			n.t.Errorf("the MAC is not in %q", n.standing.Problems[0].Message)
+		}
+		n.answering = nil
+		n.wait(forgetAfter)
+		n.expectProblems("")
+	})
+}
+
+func TestAForeignRouterIsReportedOnceItLasts(t *testing.T) {
+	story(t, func(n *node) {
+		n.router = peer
+		n.wait(time.Minute)
+		n.router = peer.Next()
+		n.wait(foreignAfter - tick)
+		n.expectProblems("")
+		n.wait(tick)
+		n.expectProblems("ForeignRouter")
+		n.router = netip.Addr{}
+		n.wait(forgetAfter)
+		n.expectProblems("")
+	})
+}
+
+func TestALostLinkGivesTheAddressUpAtOnce(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.post.Health.Lost = true
+		n.expect(0, report.Faulted, sitsOut, "remove")
+		n.expectProblems("LinkLost")
+		n.post.Health.Lost = false
+		n.expect(holdDown-tick, report.Faulted, sitsOut)
+		n.reports(election.Backup)
+		n.expect(tick, report.Standby, stands)
+	})
+}
+
+func TestADoubtfulNodeStandsOnlyForAVacancy(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.post.Health.Doubt = "eth0"
+		n.expect(0, report.Holder, sitsOut)
+		n.reports(election.Fault)
+		n.router, n.post.PeerHolds = peer, true
+		n.expect(time.Minute, report.Faulted, sitsOut, "remove")
+
+		n.router, n.post.PeerHolds = netip.Addr{}, false
+		n.expect(vacancy, report.Faulted, stands)
+		n.reports(election.Master)
+		n.router = peer // a rival must not unseat it, or the two would take turns
+		n.expect(time.Second, report.Holder, stands, "add", "announce")
+	})
+}
+
+func TestAHolderWithNoPodYields(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.post.Outranked = true
+		n.expect(0, report.Holder, sitsOut)
+		n.reports(election.Fault)
+		n.expect(yieldFor, report.Leaving, stands)
+		n.reports(election.Master) // the standby did not take over
+		n.expect(3*yieldFor, report.Holder, stands, "announce")
+		n.expect(tick, report.Holder, sitsOut)
+	})
+}
+
+func TestARemovedAddressIsPutBackUnlessPaused(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.address = addresses.Found{}
+		n.expect(inspectEvery, report.Holder, stands, "repair", "add", "announce")
+		n.post.Paused, n.address = true, addresses.Found{}
+		n.wait(inspectEvery)
+		n.deeds = nil
+		n.expect(time.Minute, report.Holder, stands)
+		n.post.Paused = false
+		n.expect(0, report.Holder, stands, "add", "announce")
+	})
+}
+
+func TestANodeThatCannotAddTheAddressStepsBack(t *testing.T) {
+	story(t, func(n *node) {
+		n.post.PeerActivated, n.addErr = true, errors.New("permission denied")
+		n.reports(election.Master)
+		n.expect(tick, report.Faulted, sitsOut)
+		n.expectProblems("NoInterface")
+		n.addErr = nil
+		n.expect(holdDown, report.Holder, stands, "add", "announce")
+	})
+}
+
+func TestTheAddressFollowsItsLink(t *testing.T) {
+	story(t, func(n *node) {
+		n.win()
+		n.post.Link.Index++
+		n.expect(0, report.Holder, stands, "remove", "add", "announce")
+	})
+}

@@ -1,0 +1,137 @@
+package plan
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/speaker/internal/cluster"
+)
+
+func TestMembers(t *testing.T) {
+	dead := func(node string) func(*world) { return func(w *world) { w.Dead[node] = true } }
+	choose := func(selector string) func(*world) { return func(w *world) { w.service().MemberNodes = selector } }
+	exclude := func(w *world) { w.node("d").Labels[corev1.LabelNodeExcludeBalancers] = "" }
+	for _, test := range []struct {
+		name string
+		mode record.Forwarding
+		pods string
+		edit func(*world)
+		// In outside, "own" is the share that goes to inside.
+		outside, inside string
+		up              int
+		problems        string
+	}{
+		{"every NodePort but our own", record.NodePort, "b c", nil, "b c d e own", "b1 c1", 5, ""},
+		{"unfit nodes are out", record.NodePort, "b", func(w *world) {
+			w.node("a").Cordoned, w.node("c").Ready = true, false
+			exclude(w)
+		}, "b e", "b1", 2, ""},
+		{"the exclusion can be ignored", record.NodePort, "b", func(w *world) { exclude(w); w.IgnoreExclude = true }, "b c d e own", "b1", 5, ""},
+		{"a dead node with no pod", record.NodePort, "b", dead("c"), "b d e own", "b1", 4, ""},
+		{"a dead pod spoils every NodePort", record.NodePort, "b c", dead("c"), "own", "b1", 1, ""},
+		{"chosen nodes", record.NodePort, "b", choose("name in (c,d)"), "c d", "b1", 2, ""},
+		{"no chosen node", record.NodePort, "b", choose("name=z"), "", "b1", 0, "NoMembers"},
+		{"an unreadable selector", record.NodePort, "b", choose("(("), "", "b1", 0, "NoMembers"},
+		{"no NodePort", record.NodePort, "b", func(w *world) { w.service().Listeners[0].NodePort = 0 }, "own", "b1", 1, ""},
+		{"affinity", record.NodePort, "b", func(w *world) { w.service().AffinitySeconds = 9 }, "own", "b1", 1, ""},
+		{"no pod", record.NodePort, "", nil, "own", "", 0, "NoMembers"},
+
+		{"ready pods", record.Pod, "c b b- a?", nil, "own", "b1 c1", 2, ""},
+		{"draining pods as a last resort", record.Pod, "a? b- c", dead("c"), "own", "b1", 1, ""},
+		{"pods on chosen nodes", record.Pod, "b c", choose("name=c"), "c1", "b1 c1", 1, ""},
+		{"a pod in two slices", record.Pod, "b?", func(w *world) {
+			old := w.View.Slices["shop/web"]
+			w.run("b")
+			w.View.Slices["shop/web"] = append(old, w.View.Slices["shop/web"]...)
+		}, "own", "b1", 1, ""},
+		{"pods of the other family", record.Pod, "b", func(w *world) {
+			w.View.Slices["shop/web"][0].Endpoints[0].Address = addr("2001:db8::1")
+		}, "own", "", 0, "NoMembers"},
+		{"a port of another name", record.Pod, "b", func(w *world) { w.service().Listeners[0].Name = "x" }, "own", "", 0, "NoMembers"},
+		{"a candidate off the VLAN", record.Pod, "b", func(w *world) { w.record().Network.VLAN = "20" }, "", "b1", 0, "NoInterface"},
+		{"a bystander off the VLAN", record.Pod, "b", func(w *world) { w.record().Network.VLAN, w.record().Candidates = "20", "name=b" }, "", "b1", 0, ""},
+
+		{"Local uses only our pods", record.NodePort, "a a b", func(w *world) { w.service().Local = true }, "a1 a2", "a1 a2 b1", 2, ""},
+		{"direct counts every node's", record.Direct, "a b b", nil, "a1", "a1 b1 b2", 3, ""},
+		{"direct with a pod off the VLAN", record.Direct, "a b", func(w *world) { w.Peers["b"].Links[1].Addresses = nil }, "a1", "a1 b1", 1, "PodsOffVLAN"},
+		{"direct with no relay", record.Direct, "a b", func(w *world) { w.Missing[Relaying] = true }, "a1", "a1 b1", 1, "MissingExtension"},
+		{"the service proxy translates", record.ServiceProxy, "b c?", nil, "", "", 1, ""},
+	} {
+		t.Run(test.name, func(t *testing.T) {
+			w := newWorld("a", test.mode, test.pods)
+			if test.edit != nil {
+				test.edit(w)
+			}
+			b := w.balancer()
+			l := b.Services[0].Listeners[0]
+			outside := shortTargets(l.Outside)
+			if l.OwnShare {
+				outside = strings.TrimSpace(outside + " own")
+			}
+			const form = "outside %q, inside %q, %d up, problems %q"
+			got := fmt.Sprintf(form, outside, shortTargets(l.Inside), l.Up(), reasons(b))
+			if want := fmt.Sprintf(form, test.outside, test.inside, test.up, test.problems); got != want {
+				t.Errorf("\n got %s\nwant %s", got, want)
+			}
+		})
+	}
+}
+
+func TestALargeClusterSharesItsNodePortsOut(t *testing.T) {
+	w := newWorld("a", record.NodePort, "b")
+	for i := range 95 {
+		w.View.Nodes = append(w.View.Nodes, cluster.Node{Name: fmt.Sprintf("n%02d", i), Ready: true, Addresses: []netip.Addr{addr(fmt.Sprint("10.0.1.", i))}})
+	}
+	used := map[string]bool{}
+	for range 4 {
+		w.record().VIP = w.record().VIP.Next()
+		members := w.listener().Members
+		if len(members) != maxNodePorts {
+			t.Errorf("%s has %d members", w.record().VIP, len(members))
+		}
+		for _, member := range members {
+			used[member.Node] = true
+		}
+	}
+	if len(used) != len(w.View.Nodes) {
+		t.Errorf("four neighbouring VIPs use %d nodes of %d", len(used), len(w.View.Nodes))
+	}
+}
+
+func TestSourceRanges(t *testing.T) {
+	for source, want := range map[string][]netip.Prefix{
+		"198.51.100.7/24": {prefix("198.51.100.0/24")},
+		"10.0.0.0/8":      {prefix("10.0.0.0/8"), prefix("192.0.2.100/32")},
+		"2001:db8::/32":   nil,
+	} {
+		w := newWorld("a", record.Pod, "b")
+		w.service().SourceRanges = []netip.Prefix{prefix(source)}
+		if s := w.balancer().Services[0]; !s.Restricted || !slices.Equal(s.Sources, want) {
+			t.Errorf("%s gives restricted %t to %v, want %v", source, s.Restricted, s.Sources, want)
+		}
+	}
+}
+
+func TestDirectModeDividesTheBandwidthCap(t *testing.T) {
+	for mode, want := range map[record.Forwarding]int{record.Pod: 1_000_000, record.Direct: 250_000} {
+		w := newWorld("a", mode, "a b b c")
+		w.service().MaxMbitOut = 8
+		if got := w.balancer().Services[0].BytesOut; got != want {
+			t.Errorf("%s allows %d bytes a second, want %d", mode, got, want)
+		}
+	}
+}
+
+func TestUnicastGoesToEveryOtherCandidate(t *testing.T) {
+	w := newWorld("a", record.Pod, "b")
+	w.record().Unicast, w.record().Candidates = true, "name in (a,e,c)"
+	if venue := w.balancer().Venue; venue.Source != addr("192.0.2.1") || !slices.Equal(venue.Peers, []netip.Addr{addr("192.0.2.3"), addr("192.0.2.5")}) {
+		t.Errorf("got %+v", venue)
+	}
+}

@@ -1,0 +1,145 @@
+package plan
+
+import (
+	"encoding/json"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+// owners names the node of each bucket.
+func (w *world) owners() []string {
+	var names []string
+	for _, bucket := range w.listener().Buckets {
+		names = append(names, strings.Replace(short(bucket.Owner), "self", w.Self, 1))
+	}
+	return names
+}
+
+func (w *world) expectShares(t *testing.T, want map[string]int) {
+	t.Helper()
+	got := map[string]int{}
+	for _, owner := range w.owners() {
+		got[owner]++
+	}
+	if !maps.Equal(got, want) {
+		t.Errorf("the buckets are shared as %v, want %v", got, want)
+	}
+}
+
+func TestEveryNodeComputesTheSameTable(t *testing.T) {
+	const pods = "a b b c"
+	first := newWorld("a", record.Direct, pods)
+	first.expectShares(t, map[string]int{"a": 64, "b": 128, "c": 64})
+	for _, self := range []string{"b", "e"} {
+		if !slices.Equal(newWorld(self, record.Direct, pods).owners(), first.owners()) {
+			t.Errorf("%s disagrees with a", self)
+		}
+	}
+}
+
+func TestDirectMembersComeAndGo(t *testing.T) {
+	w := newWorld("a", record.Direct, "b c")
+	w.plan()
+	w.run("b c d d")
+	w.expectShares(t, map[string]int{"b": 128, "c": 128})
+	if !w.plan().Unsettled {
+		t.Error("nothing will plan again when d has joined")
+	}
+	w.Now = w.Now.Add(joinDelay)
+	w.expectShares(t, map[string]int{"b": 64, "c": 64, "d": 128})
+	if w.plan().Unsettled {
+		t.Error("the plan never settles")
+	}
+	w.Dead["d"] = true
+	w.expectShares(t, map[string]int{"b": 128, "c": 128})
+	w.Silent[addr("192.0.2.3")] = true
+	w.expectShares(t, map[string]int{"b": BucketCount})
+	if formers := short(w.listener().Buckets[0].Formers...); formers != "b" {
+		t.Errorf("second chances go to %s, of which only b is alive", formers)
+	}
+}
+
+func TestAFormerOwnerGetsASecondChance(t *testing.T) {
+	for _, change := range [][2]string{{"b c", "a b c"}, {"a b c", "a b- c"}, {"a b c", "a a a b c"}} {
+		w := newWorld("a", record.Direct, change[0])
+		before := w.owners()
+		w.run(change[1])
+		w.plan()
+
+		// The speaker restarts, with only what the snapshot keeps.
+		text, err := json.Marshal(w.memory)
+		if w.memory = (Memory{}); err != nil || json.Unmarshal(text, &w.memory) != nil {
+			t.Fatalf("the memory %s does not survive: %v", text, err)
+		}
+		w.Now = w.Now.Add(time.Hour)
+		for i, bucket := range w.listener().Buckets {
+			if formers := short(bucket.Formers...); before[i] != "a" && !strings.Contains(formers, before[i]) {
+				t.Fatalf("from %q to %q: bucket %d was %s's, but tries %q", change[0], change[1], i, before[i], formers)
+			}
+		}
+	}
+}
+
+func TestHistoryIsBounded(t *testing.T) {
+	w := newWorld("a", record.Direct, "")
+	for pods := range 2 * historyLength {
+		w.run("b c d e" + strings.Repeat(" b", pods))
+		for _, bucket := range w.listener().Buckets {
+			if len(bucket.Formers) > maxCarriers {
+				t.Fatalf("a packet is copied to %v", bucket.Formers)
+			}
+		}
+	}
+	for _, history := range w.memory.Histories {
+		if len(history.Weights) != historyLength {
+			t.Errorf("%d spreads are remembered", len(history.Weights))
+		}
+	}
+	w.View.Balancers = nil
+	if w.plan(); len(w.memory.Histories)+len(w.memory.Routes)+len(w.memory.tables) > 0 {
+		t.Errorf("a removed load balancer leaves %+v", w.memory)
+	}
+}
+
+func TestLocalPolicyFollowsItsOnlyPod(t *testing.T) {
+	w := newWorld("a", record.NodePort, "a")
+	w.service().Local = true
+	w.expectShares(t, map[string]int{"a": 1})
+	w.run("a- b")
+	w.expectShares(t, map[string]int{"a": 1})
+	w.Now = w.Now.Add(joinDelay)
+	w.expectShares(t, map[string]int{"b": 1})
+	if got := w.balancer().Preferred; !maps.Equal(got, map[string]bool{"b": true}) {
+		t.Errorf("the preferred holders are %v", got)
+	}
+
+	w.run("a b")
+	for holder, want := range map[string]bool{"b": false, "c": true} {
+		w.carries(holder, report.Holder, 0)
+		if got := w.balancer().Receives; got != want {
+			t.Errorf("with holder %s, a receives relayed flows: %t", holder, got)
+		}
+		w.carries(holder, report.Standby, 0)
+	}
+}
+
+func TestCarriersAreTheLikeliestThatAreAlive(t *testing.T) {
+	w := newWorld("a", record.Pod, "b")
+	w.carries("b", report.Standby, time.Hour)
+	w.carries("c", report.Holder, 2*time.Hour)
+	w.carries("d", report.Bystander, time.Minute)
+	w.carries("e", report.Standby, time.Second)
+	if got := short(w.balancer().Carriers...); got != "c d e" {
+		t.Errorf("got %s, want the holder and the two that left last", got)
+	}
+	w.Dead["c"], w.Silent[addr("192.0.2.4")] = true, true
+	if got := short(w.balancer().Carriers...); got != "b e" {
+		t.Errorf("got %s, want neither the dead nor the cut off", got)
+	}
+}
