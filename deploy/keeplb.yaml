@@ -37,13 +37,13 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [services, nodes]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [services, services/status]
-    verbs: [patch, update]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
@@ -112,19 +112,19 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, delete]
+    verbs: [list, watch, delete]
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, watch, create, update, patch, delete]
+    verbs: [list, watch, create, update, delete]
   - apiGroups: [apps]
     resources: [replicasets]
     verbs: [list, watch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [get, list, watch, create, update, patch, delete]
+    verbs: [list, watch, create, update, delete]
   # RBAC cannot limit create to one name.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -146,7 +146,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [ibm-cloud-provider-vlan-ip-config]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -366,6 +366,11 @@ spec:
             - --port=9461
             - --speaker-port=9460
             - --log-level=info
+          env:
+            # Under its pod's name, a restarted container resumes the lease at once.
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
           ports:
             - name: metrics
               containerPort: 9461

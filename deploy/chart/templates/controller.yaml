@@ -66,6 +66,11 @@ spec:
             - --port={{ int .Values.controller.port }}
             - --speaker-port={{ int .Values.speaker.port }}
             - --log-level={{ .Values.logLevel }}
+          env:
+            # Under its pod's name, a restarted container resumes the lease at once.
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
           ports:
             - name: metrics
               containerPort: {{ int .Values.controller.port }}
