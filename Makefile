@@ -2,7 +2,7 @@ VERSION ?= 0.1.0
 IMAGE ?= keeplb.local/keeplb:$(VERSION)
 export VERSION IMAGE
 
-.PHONY: build image push unit e2e test lint lab demo clean
+.PHONY: build image push dist unit e2e test lint lab demo clean
 # The lab's tests measure real traffic, and must not compete with a build.
 .NOTPARALLEL:
 
@@ -16,6 +16,10 @@ image:
 
 push: image
 	hack/image.sh push
+
+# A release, in dist/keeplb-$(VERSION)/.
+dist:
+	hack/dist.sh
 
 # Tests that need the lab carry the build tag e2e.
 unit:

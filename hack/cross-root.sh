@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# cross-root.sh FOLDER ARCH: image-root.sh for another architecture, with no emulator. It runs in a base image of
+# this machine's architecture, installs the other one's packages there, and needs none of their programs to run.
+set -euo pipefail
+arch=$2
+
+dpkg --add-architecture "$arch"
+apt-get update
+DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends {keepalived,iptables}:"$arch" netbase binutils
+
+# These answer image-root.sh's questions from the files and the package database.
+keepalived() { echo "Keepalived v$(command dpkg-query --show --showformat '${Version}' keepalived | cut -d: -f2)"; }
+
+ldd() {
+  local -A seen=()
+  local name files=("$@") libraries
+  libraries=$(dirname /usr/lib/*/xtables)
+  readelf --program-headers "$1" | sed -n 's/.*interpreter: \(.*\)]/\1 (0x0)/p'
+  while ((${#files[@]})); do
+    for name in $(readelf --dynamic "${files[0]}" | sed -n 's/.*(NEEDED).*\[\(.*\)]/\1/p'); do
+      [[ -z ${seen[$name]:-} ]] || continue
+      seen[$name]=1
+      files+=("$libraries/$name")
+      echo "$libraries/$name (0x0)"
+    done
+    files=("${files[@]:1}")
+  done
+}
+
+# A library is now installed for both architectures, so its name alone is ambiguous.
+dpkg-query() {
+  if [[ $1 == --status ]] && command dpkg-query --status "$2:$arch" 2>/dev/null; then
+    return
+  fi
+  command dpkg-query "$@"
+}
+
+source "$(dirname "$0")/image-root.sh" "$1"
