@@ -112,7 +112,7 @@ func (f *forwarder) run(ctx context.Context) {
 	for feature := range f.missing {
 		slog.Warn("the kernel lacks an extension, so what needs it is off", "modules", feature)
 	}
-	if !f.awaitView(ctx) {
+	if !f.awaitView(ctx) || !f.awaitLinks(ctx) {
 		return
 	}
 	f.stale.Store(true)
@@ -153,6 +153,19 @@ func (f *forwarder) awaitView(ctx context.Context) bool {
 			slog.Warn("waiting for the API server")
 		}
 	}
+}
+
+// awaitLinks returns once the links have been read. A listing fails if the kernel changes it
+// meanwhile, and a plan with no link would take every VIP off the node.
+func (f *forwarder) awaitLinks(ctx context.Context) bool {
+	for !f.observeLinks() {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(forwardTick):
+		}
+	}
+	return true
 }
 
 // clearOtherBackend removes what a speaker left before the host changed its backend.
