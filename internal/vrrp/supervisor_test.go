@@ -23,13 +23,14 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestObjection(t *testing.T) {
 	now := time.Now()
-	stand, refuse := election.Order{Stand: true}, election.Order{Why: "no link"}
+	stand, refuse := election.Order{Protocol: election.Protocol, Stand: true}, election.Order{Protocol: election.Protocol, Why: "no link"}
 	for name, test := range map[string]struct {
 		order  election.Order
 		state  election.State
 		lostAt time.Time
 		want   string
 	}{
+		"no speaker has spoken yet":        {election.Order{}, election.Fault, now, "waiting for"},
 		"told to stand":                    {stand, election.Fault, time.Time{}, ""},
 		"a master told to stop":            {refuse, election.Master, time.Time{}, "the speaker says: no link"},
 		"a standby with no speaker":        {stand, election.Backup, now, "no speaker answers"},
