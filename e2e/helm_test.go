@@ -1,0 +1,88 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/e2e/lab"
+	"github.com/keeplb/keeplb/e2e/rig"
+	"github.com/keeplb/keeplb/internal/record"
+)
+
+func TestHelm(t *testing.T) {
+	f := disruptive(t)
+	program, err := lab.Tool(f.ctx, "helm")
+	f.must(err)
+	helm := func(args ...string) (string, error) {
+		return f.ControlPlane.Run(f.ctx, append([]string{program, "--namespace", record.Namespace}, args...)...)
+	}
+	chart, tag := rig.Path("deploy/chart"), "helm-"+f.ns
+	f.must(f.LoadImageAs(f.ctx, tag))
+	app := f.app("web", "n1", "n2")
+
+	t.Cleanup(func() {
+		if t.Failed() {
+			f.dump() // while the release is still there
+		}
+		_, err := helm("uninstall", "keeplb", "--ignore-not-found", "--no-hooks")
+		f.must(err)
+		f.kubectl("delete", "service", "-n", f.ns, "--all", "--wait=false")
+		f.kubectl("delete", "configmap", "-n", record.Namespace, "keeplb-subnets", "--ignore-not-found")
+		f.must(f.Install(f.ctx))
+		f.must(f.AwaitCalm(f.ctx))
+	})
+	// In the foreground, so that no old speaker can be taken for a new one.
+	f.kubectl("delete", "--cascade=foreground", "-n", record.Namespace, "deployment/keeplb-controller", "daemonset/keeplb-speaker")
+	f.kubectl("delete", "--ignore-not-found", "-f", rig.Path("deploy/keeplb.yaml"))
+
+	_, err = helm("install", "keeplb", chart, "--set", "addresses=198.18.43.200-198.18.43.210")
+	f.must(err)
+	vip := f.expose(app, "web")
+	if vip != netip.MustParseAddr("198.18.43.200") {
+		t.Fatalf("the VIP is %s, not the first of the chart's range", vip)
+	}
+	f.must(f.AwaitCalm(f.ctx))
+	f.pair(vip)
+	traffic := f.traffic(f.Steady(vip))
+
+	image := "keeplb.local/keeplb:" + tag
+	_, err = helm("upgrade", "keeplb", chart, "--reset-then-reuse-values", "--set", "image="+image,
+		"--set", "imagePullSecrets={registry}", "--set-json", `election.tolerations=[{"key":"balancers","operator":"Exists"}]`)
+	f.must(err)
+	f.must(f.AwaitUpgrade(f.ctx))
+	holder, standby := f.pair(vip)
+	f.unharmed(traffic)
+	for _, node := range []lab.Node{holder, standby} {
+		pod, err := f.ElectionPod(f.ctx, vip, node)
+		f.must(err)
+		if spec := pod.Spec; spec.Containers[0].Image != image || spec.PriorityClassName != "keeplb-critical" ||
+			!slices.Contains(spec.ImagePullSecrets, corev1.LocalObjectReference{Name: "registry"}) ||
+			!slices.Contains(spec.Tolerations, corev1.Toleration{Key: "balancers", Operator: corev1.TolerationOpExists}) {
+			t.Errorf("%s has the image %s, the priority class %q, the secrets %v and the tolerations %v",
+				pod.Name, spec.Containers[0].Image, spec.PriorityClassName, spec.ImagePullSecrets, spec.Tolerations)
+		}
+	}
+
+	_, err = helm("uninstall", "keeplb")
+	f.must(err)
+	if holders, err := f.Holders(f.ctx, vip); err != nil || len(holders) > 0 {
+		t.Errorf("after the uninstall, %v still have the VIP (%v)", holders, err)
+	}
+	if left := f.kubectl("get", "deployments,daemonsets,jobs,poddisruptionbudgets", "-n", record.Namespace, "-o", "name"); left != "" {
+		t.Errorf("the uninstall left:\n%s", left)
+	}
+	if service := f.service("web"); !slices.Equal(rig.VIPs(service), []netip.Addr{vip}) || len(service.Finalizers) > 0 {
+		t.Errorf("the Service has the addresses %v and the finalizers %v", rig.VIPs(service), service.Finalizers)
+	}
+	namespace, err := f.API.CoreV1().Namespaces().Get(f.ctx, record.Namespace, metav1.GetOptions{})
+	if f.must(err); namespace.DeletionTimestamp != nil {
+		t.Error("the uninstall deletes the namespace")
+	}
+	f.kubectl("get", "configmap", "-n", record.Namespace, "keeplb-subnets")
+}
