@@ -132,7 +132,7 @@ func (h *Holder) pass(now time.Time) {
 	})
 	if !now.Before(h.inspectAt) {
 		h.inspectAt = now.Add(inspectEvery)
-		h.inspect()
+		h.inspect(now)
 	}
 	var changes map[netip.Addr]Standing
 	change := func() {
@@ -203,7 +203,7 @@ func (h *Holder) perform(s *seat, post Post, d deeds, now time.Time) {
 }
 
 // inspect compares the seats with the kernel. It adopts what an earlier speaker left.
-func (h *Holder) inspect() {
+func (h *Holder) inspect(now time.Time) {
 	found, err := h.Addresses.List()
 	if err != nil {
 		slog.Warn("cannot check the addresses", "error", err)
@@ -213,6 +213,10 @@ func (h *Holder) inspect() {
 		post := h.world.Posts[vip]
 		address, exists := found[vip]
 		s.squatted = exists && !address.Expiring && address.Link == post.Link.Index
+		if s.squatted && !s.activated {
+			// Clients have no answer from the moment that it goes, so the next look comes soon.
+			h.inspectAt = now.Add(probeFast)
+		}
 		switch {
 		case address.Expiring:
 			s.on, s.withheld = address.Link, false

@@ -107,7 +107,7 @@ func TestActivationWaitsForSilence(t *testing.T) {
 				n.expect(time.Minute, report.Faulted, sitsOut)
 				n.expectProblems(test.problems)
 				n.answering, n.address, n.post.PeerHearsOwner, n.probeErr = nil, addresses.Found{}, false, nil
-				n.expect(3*time.Second, report.Holder, stands, "add", "announce")
+				n.expect(1200*time.Millisecond, report.Holder, stands, "add", "announce")
 				n.expectProblems("")
 			})
 		})
