@@ -26,8 +26,14 @@ const (
 	// table's routes to the members: all but the default one.
 	requestPriority = 27500
 	replyPriority   = 27501
+	// A holder calls its own VIP from the VIP, and rp_filter checks the pod's reply against the
+	// way back from there. On a pod network's link it sees no mark, and needs the pod's route.
+	podPriority = 27502
 	// Unmarked lookups from a VIP, above all the rp_filter check of an ARP request for it.
-	sourcePriority = 27502
+	sourcePriority = 27503
+
+	// A route this short is a site's, such as 10.0.0.0/8, and may cover the VIP's router.
+	siteBits = 16
 )
 
 // entry is one route or one rule.
@@ -66,6 +72,10 @@ func Render(routes []plan.Route, marks rules.Marks) Set {
 			own := rule
 			own.Priority, own.IifName, own.Src = sourcePriority, "lo", links.IPNet(source)
 			set.addRule(own)
+			if !r.IPv6 {
+				own.Priority, own.Table, own.SuppressPrefixlen = podPriority, unix.RT_TABLE_MAIN, siteBits
+				set.addRule(own)
+			}
 		}
 		rule.Priority, rule.Mark = replyPriority, marks.Route(r.Number)
 		set.addRule(rule)
