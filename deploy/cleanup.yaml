@@ -19,10 +19,10 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, list, patch, update]
+    verbs: [get, list, patch]
   - apiGroups: [""]
     resources: [services/status]
-    verbs: [get, patch, update]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
@@ -54,16 +54,17 @@ metadata:
 rules:
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, update, patch, delete]
+    verbs: [list, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [list, delete]
+    verbs: [delete]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [list, delete]
+    resourceNames: [keeplb-controller]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -91,7 +92,8 @@ metadata:
     app.kubernetes.io/name: keeplb
     app.kubernetes.io/component: cleanup
 spec:
-  backoffLimit: 2
+  # A retry would find nothing left to release, and hide the nodes that the first run named.
+  backoffLimit: 0
   template:
     metadata:
       labels:

@@ -14,10 +14,10 @@ kind: ClusterRole
 rules:
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, list, patch, update]
+    verbs: [get, list, patch]
   - apiGroups: [""]
     resources: [services/status]
-    verbs: [get, patch, update]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
@@ -30,16 +30,17 @@ kind: Role
 rules:
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, update, patch, delete]
+    verbs: [list, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [list, delete]
+    verbs: [delete]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [list, delete]
+    resourceNames: [keeplb-controller]
+    verbs: [delete]
 ---
 {{ include "keeplb.binding" $own }}
 ---
@@ -47,7 +48,8 @@ apiVersion: batch/v1
 kind: Job
 {{ include "keeplb.metadata" $job }}
 spec:
-  backoffLimit: 2
+  # A retry would find nothing left to release, and hide the nodes that the first run named.
+  backoffLimit: 0
   template:
     metadata:
       labels:

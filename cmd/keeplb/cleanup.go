@@ -1,0 +1,41 @@
+package main
+
+import (
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/keeplb/keeplb/internal/cleanup"
+	"github.com/keeplb/keeplb/internal/speakerpod"
+)
+
+func cleanupCommand() *cobra.Command {
+	var config cleanup.Config
+	cmd := &cobra.Command{
+		Use:   "cleanup",
+		Short: "Take every load balancer down, before an uninstall",
+		Long: `Stop the controller and take every load balancer down. The speakers must still run, as they clean the nodes.
+The namespace, the pools and the addresses in the Services' status stay.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			rest, err := restConfig(cmd)
+			if err != nil {
+				return err
+			}
+			rest.QPS, rest.Burst, rest.Timeout = 100, 200, 30*time.Second
+			if config.Client, err = kubernetes.NewForConfig(rest); err != nil {
+				return err
+			}
+			config.Out, config.Speakers = cmd.OutOrStdout(), speakerpod.Proxied(config.Client)
+			// The Job's account may not use the proxy, and a pod has no need of it.
+			if os.Getenv("KUBERNETES_SERVICE_HOST") != "" && !cmd.Flag("kubeconfig").Changed {
+				config.Speakers = speakerpod.Direct
+			}
+			return cleanup.Run(cmd.Context(), config)
+		},
+	}
+	cmd.Flags().DurationVar(&config.Timeout, "timeout", time.Minute, "how long to wait for the controller to stop, and for the nodes to be clean")
+	return cmd
+}
