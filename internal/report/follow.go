@@ -31,6 +31,7 @@ func Follow(ctx context.Context, speaker netip.AddrPort, path string, seen func(
 
 	url, tag, failing := "http://"+speaker.String()+path, "", false
 	for {
+		asked := time.Now()
 		summary, next, err := fetch(ctx, client, url, tag)
 		if ctx.Err() != nil {
 			return
@@ -38,8 +39,9 @@ func Follow(ctx context.Context, speaker netip.AddrPort, path string, seen func(
 		if (err == nil && next != tag) || (err != nil && !failing) {
 			seen(summary, err)
 		}
-		tag, failing = next, err != nil
-		if failing {
+		// A speaker holds a request that it has no news for; whatever does not must not make us spin.
+		hasty := next == tag && time.Since(asked) < retryAfter
+		if tag, failing = next, err != nil; failing || hasty {
 			select {
 			case <-ctx.Done():
 			case <-time.After(retryAfter):

@@ -151,5 +151,11 @@ func trimSlice(slice *discoveryv1.EndpointSlice) Slice {
 
 func parseAddr(text string) (netip.Addr, bool) {
 	addr, err := netip.ParseAddr(text)
-	return addr.Unmap(), err == nil && addr.Zone() == "" && addr.IsGlobalUnicast()
+	return addr.Unmap(), err == nil && addr.Zone() == "" && addr.IsGlobalUnicast() && !Obsolete(addr)
+}
+
+// Obsolete reports whether addr is an IPv4-compatible IPv6 address, such as ::192.0.2.1. No host
+// has one, and iptables prints it differently from Go, which would look like endless drift.
+func Obsolete(addr netip.Addr) bool {
+	return netip.PrefixFrom(netip.IPv6Unspecified(), 96).Contains(addr) && !addr.IsUnspecified()
 }

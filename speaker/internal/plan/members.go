@@ -87,7 +87,7 @@ func (u use) sources() []netip.Prefix {
 	vip := u.balancer.VIP
 	var sources []netip.Prefix
 	for _, source := range u.SourceRanges {
-		if source.Addr().Is4() == vip.Is4() {
+		if source.Addr().Is4() == vip.Is4() && !cluster.Obsolete(source.Masked().Addr()) {
 			sources = append(sources, source.Masked())
 		}
 	}

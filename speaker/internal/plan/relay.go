@@ -41,6 +41,9 @@ func (u use) keepSource(l *Listener, pods []pod) weights {
 		u.prefer(pods, history)
 		if len(local) > 0 && (local[0].Ready || len(spread) == 0) {
 			spread = weights{u.Self: 1}
+		} else if len(spread) > 1 {
+			// One node will do until the VIP has followed, and spares every node a flow table.
+			spread = weights{u.table(spread)[u.balancer.VIP.As16()[15]]: 1}
 		}
 	}
 	if direct {
@@ -168,6 +171,8 @@ func (u use) listKeepers(l *Listener, pods []pod, spread weights) {
 			member.Out = u.podNodeOut(p.Node)
 			if member.Out == "" && u.nodes[p.Node].Excluded() && !u.IgnoreExclude {
 				member.Out = outExcluded
+			} else if member.Out == "" && !direct {
+				continue // another node is relayed to
 			} else if member.Out == "" {
 				member.Out = outJoining
 			}

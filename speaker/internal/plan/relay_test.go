@@ -143,3 +143,11 @@ func TestCarriersAreTheLikeliestThatAreAlive(t *testing.T) {
 		t.Errorf("got %s, want neither the dead nor the cut off", got)
 	}
 }
+
+func TestLocalPolicyRelaysToOneNodeAndNeedsNoTable(t *testing.T) {
+	w := newWorld("a", record.NodePort, "b c")
+	w.service().Local = true
+	if l := w.listener(); len(l.Buckets) != 1 || !l.Buckets[0].Owner.IsValid() || len(l.Members) != 1 || l.Up() != 1 {
+		t.Errorf("there are %d buckets, and the members %v", len(l.Buckets), l.Members)
+	}
+}

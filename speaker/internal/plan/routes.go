@@ -112,6 +112,9 @@ func (p *planner) coverSources() {
 			claims = append(claims, claim{own.Addr(), -1})
 		}
 	}
+	for _, own := range p.self.Addresses { // one may be on lo, which is not among the links
+		claims = append(claims, claim{own, -1})
+	}
 	// An unbound socket looks its route up with no source, and must match no prefix.
 	for _, addr := range []string{"0.0.0.0", "127.0.0.1", "::"} {
 		claims = append(claims, claim{netip.MustParseAddr(addr), -1})
