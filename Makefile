@@ -2,7 +2,7 @@ VERSION ?= 0.1.0
 IMAGE ?= keeplb.local/keeplb:$(VERSION)
 export VERSION IMAGE
 
-.PHONY: build image push dist unit e2e test lint lab demo clean
+.PHONY: build image push dist unit e2e test lint lab demo bench soak clean
 # The lab's tests measure real traffic, and must not compete with a build.
 .NOTPARALLEL:
 
@@ -40,6 +40,14 @@ lab:
 # KEEP=1 leaves the cluster up.
 demo: image lab
 	go run ./e2e/cmd/demo $(if $(filter-out 0,$(KEEP)),-keep)
+
+# Each figure beside its target, and docs/failover.svg. ARGS=-help lists the options, as it does for soak.
+bench: image
+	go run ./e2e/cmd/bench $(ARGS)
+
+# Eight minutes of faults and churn. ARGS='-seed N' repeats a run.
+soak: image
+	go run ./e2e/cmd/soak $(ARGS)
 
 clean:
 	rm -rf dist
