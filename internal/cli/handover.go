@@ -1,0 +1,212 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/keeplb/keeplb/internal/cli/survey"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+const (
+	handoverEvery = 300 * time.Millisecond
+	// The scheduler takes a moment to notice that a node has become free.
+	stuckFor = 5 * time.Second
+)
+
+// step is what to do next to get a VIP off a node. With no field set, it is off.
+type step struct {
+	evict *corev1.Pod
+	// wait completes "waiting, as …".
+	wait string
+	// stuck says that waiting is unlikely to help.
+	stuck bool
+}
+
+// leave plans the handover of a VIP that the node holds. It never takes the last pod that stands.
+func leave(b survey.Balancer, node string) step {
+	holders, pod := b.NodesIn(report.Holder), electionPod(b, node)
+	switch {
+	case len(b.Services) == 0:
+		return step{}
+	case len(holders) > 1:
+		return step{wait: "it is held by " + strings.Join(holders, " and ") + " at once", stuck: true}
+	case len(holders) == 0 && len(b.Silent) > 0:
+		return step{wait: "the speaker on " + b.Silent[0].Node + " cannot be reached", stuck: true}
+	case len(holders) == 0:
+		return step{wait: "no node holds it", stuck: true}
+	case holders[0] != node && stateOf(b) == Blocked:
+		return step{wait: "the new holder " + holders[0] + " cannot serve it", stuck: true}
+	case holders[0] != node && (len(b.In(report.Leaving)) > 0 || b.In(report.Holder)[0].Record != b.Digest):
+		return step{wait: holders[0] + " is taking it over"}
+	case holders[0] != node:
+		return step{}
+	case pod == nil:
+		return step{wait: "its election pod on " + node + " is stopping"}
+	case slices.ContainsFunc(b.In(report.Standby), func(v survey.View) bool { return electionPod(b, v.Node) != nil }):
+		return step{evict: pod}
+	}
+	return noStandby(b)
+}
+
+func noStandby(b survey.Balancer) step {
+	if b.Replicas() < 2 {
+		return step{wait: "its Deployment has one replica, and so no standby", stuck: true}
+	}
+	for _, pod := range b.Pods {
+		if why := survey.Unscheduled(pod); why != "" {
+			return step{wait: "it has no standby, and no node can run one (" + why + ")", stuck: !slices.ContainsFunc(b.Pods, survey.Ended)}
+		}
+	}
+	return step{wait: "it has no standby yet"}
+}
+
+// vacate is leave, and then also takes a standby off the node, so that the VIP cannot come back.
+func vacate(b survey.Balancer, node string) step {
+	pod := electionPod(b, node)
+	if pod == nil && !slices.ContainsFunc(b.Views, func(v survey.View) bool {
+		return v.Node == node && (v.Role == report.Holder || v.Role == report.Leaving)
+	}) {
+		return step{}
+	}
+	next := leave(b, node)
+	if next == (step{}) {
+		next.evict = pod
+	}
+	return next
+}
+
+func electionPod(b survey.Balancer, node string) *corev1.Pod {
+	for _, pod := range b.Pods {
+		if pod.Spec.NodeName == node && !survey.Ended(pod) {
+			return pod
+		}
+	}
+	return nil
+}
+
+// handover drives VIPs off nodes.
+type handover struct {
+	reader survey.Reader
+	plan   func(survey.Balancer, string) step
+	// from has the node that each VIP must leave. A VIP that has left is removed.
+	from map[netip.Addr]string
+	// say reports progress.
+	say func(format string, args ...any)
+
+	moves      []Move
+	waits      map[netip.Addr]string
+	stuckSince map[netip.Addr]time.Time
+}
+
+// Move is a VIP that has left a node, or has failed to.
+type Move struct {
+	VIP      netip.Addr `json:"vip"`
+	Services []string   `json:"services"`
+	From     string     `json:"from"`
+	// To is the holder afterwards. It is absent if the VIP did not move, and Message then says why.
+	To      string `json:"to,omitempty"`
+	Message string `json:"message,omitempty"`
+}
+
+// run returns once every VIP has left or is stuck, or at the deadline.
+func (h *handover) run(ctx context.Context, s *survey.Survey, deadline time.Time) ([]Move, error) {
+	h.moves, h.waits, h.stuckSince = []Move{}, map[netip.Addr]string{}, map[netip.Addr]time.Time{}
+	held := map[netip.Addr]bool{}
+	for _, b := range s.Balancers() {
+		held[b.VIP] = slices.Contains(b.NodesIn(report.Holder), h.from[b.VIP])
+	}
+	for {
+		if err := s.Gap(survey.Workloads, survey.Speakers); err != nil {
+			return nil, err
+		}
+		balancers := s.Balancers()
+		maps.DeleteFunc(h.from, func(vip netip.Addr, _ string) bool {
+			return !slices.ContainsFunc(balancers, func(b survey.Balancer) bool { return b.VIP == vip })
+		})
+		for _, b := range balancers {
+			if _, leaving := h.from[b.VIP]; leaving {
+				if err := h.advance(ctx, b, held[b.VIP], time.Now().After(deadline)); err != nil {
+					return nil, err
+				}
+			}
+		}
+		if len(h.from) == 0 {
+			return h.moves, nil
+		}
+		sleep(ctx, handoverEvery)
+		s = h.reader.Read(ctx, survey.Workloads)
+		h.reader.Summaries(ctx, s)
+	}
+}
+
+func (h *handover) advance(ctx context.Context, b survey.Balancer, held, late bool) error {
+	move := Move{VIP: b.VIP, Services: b.Keys(), From: h.from[b.VIP]}
+	next, name := h.plan(b, move.From), fmt.Sprintf("%s (%s)", b.VIP, strings.Join(b.Keys(), ", "))
+	if next.evict != nil && !late {
+		// Unlike a deletion, an eviction cannot race another drain for the last two pods.
+		err := h.reader.Client.CoreV1().RESTClient().Post().Namespace(next.evict.Namespace).Resource("pods").Name(next.evict.Name).
+			SubResource("eviction").MaxRetries(0).Body(&policyv1.Eviction{
+			ObjectMeta:    metav1.ObjectMeta{Namespace: next.evict.Namespace, Name: next.evict.Name},
+			DeleteOptions: &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(next.evict.UID))},
+		}).Do(ctx).Error()
+		if err == nil || apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
+			h.say("%s: evicted its election pod on %s", name, move.From)
+			return nil
+		}
+		if !apierrors.IsTooManyRequests(err) {
+			return survey.Explain("evict pod "+next.evict.Name, err)
+		}
+	}
+	if next.evict != nil {
+		next.wait = "its other election pod is not Ready"
+	}
+	if !next.stuck || h.stuckSince[b.VIP].IsZero() || h.waits[b.VIP] != next.wait {
+		h.stuckSince[b.VIP] = time.Now()
+	}
+	switch holders := b.NodesIn(report.Holder); {
+	case next.wait == "":
+		if delete(h.from, b.VIP); held && len(holders) == 1 {
+			move.To = holders[0]
+			h.moves = append(h.moves, move)
+			h.say("%s: moved from %s to %s", name, move.From, move.To)
+		}
+	case late || time.Since(h.stuckSince[b.VIP]) > stuckFor:
+		move.Message = fmt.Sprintf("%s was not handed over from %s, as %s. See: kubectl keeplb doctor %s", name, move.From, next.wait, b.VIP)
+		h.moves = append(h.moves, move)
+		delete(h.from, b.VIP)
+	case h.waits[b.VIP] != next.wait:
+		h.say("%s: waiting, as %s", name, next.wait)
+	}
+	h.waits[b.VIP] = next.wait
+	return nil
+}
+
+// failures joins the messages of the moves that did not happen.
+func failures(moves []Move) string {
+	var lines []string
+	for _, move := range moves {
+		if move.To == "" {
+			lines = append(lines, move.Message)
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
+// progress returns a function for lines that must not spoil a document.
+func (a *app) progress() func(string, ...any) {
+	if a.format.structured() {
+		return a.page(a.ErrOut).line
+	}
+	return a.page(a.Out).line
+}

@@ -1,0 +1,177 @@
+package cli
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+	"sigs.k8s.io/yaml"
+)
+
+// APIVersion names the format of every document.
+const APIVersion = "cli.keeplb.io/v1"
+
+// Header starts every document.
+type Header struct {
+	APIVersion string `json:"apiVersion"`
+	Kind       string `json:"kind"`
+}
+
+func header(kind string) Header { return Header{APIVersion, kind} }
+
+// format is the value of --output.
+type format string
+
+const (
+	wide   format = "wide"
+	asJSON format = "json"
+	asYAML format = "yaml"
+)
+
+var formats = []string{string(wide), string(asJSON), string(asYAML)}
+
+func (f *format) String() string { return string(*f) }
+func (f *format) Type() string   { return "format" }
+
+func (f *format) Set(value string) error {
+	if !slices.Contains(formats, value) {
+		return fmt.Errorf("use one of %s", strings.Join(formats, ", "))
+	}
+	*f = format(value)
+	return nil
+}
+
+func (f format) structured() bool { return f == asJSON || f == asYAML }
+
+func (a *app) addOutputFlag(cmd *cobra.Command) {
+	cmd.Flags().VarP(&a.format, "output", "o", "wide, json or yaml")
+	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp)) // it was added just now
+}
+
+// print writes the document as JSON or YAML, or has forPeople write it.
+func (a *app) print(document any, forPeople func(page)) error {
+	if !a.format.structured() {
+		forPeople(a.page(a.Out))
+		return nil
+	}
+	text, err := encode(document, a.format)
+	if err == nil {
+		_, err = a.Out.Write(text)
+	}
+	return err
+}
+
+func encode(document any, f format) ([]byte, error) {
+	if f == asYAML {
+		return yaml.Marshal(document)
+	}
+	text, err := json.MarshalIndent(document, "", "  ")
+	return append(text, '\n'), err
+}
+
+// page is output for a person.
+type page struct {
+	io.Writer
+	wide, colour bool
+	// width is 0 for anything but a terminal, so that grep sees whole messages.
+	width int
+}
+
+func (a *app) page(w io.Writer) page {
+	p := page{Writer: w, wide: a.format == wide}
+	if file, ok := w.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+		p.colour = os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+		p.width, _, _ = term.GetSize(int(file.Fd()))
+	}
+	return p
+}
+
+type colour string
+
+const (
+	red    colour = "31"
+	green  colour = "32"
+	yellow colour = "33"
+	faint  colour = "2"
+)
+
+func (p page) paint(c colour, text string) string {
+	if !p.colour || c == "" {
+		return text
+	}
+	return "\x1b[" + string(c) + "m" + text + "\x1b[0m"
+}
+
+func (p page) line(format string, args ...any) {
+	fmt.Fprintln(p, printable(fmt.Sprintf(format, args...)))
+}
+
+// printable keeps text that tenants wrote from steering the terminal.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, text)
+}
+
+// wrap folds text that starts at a column, to the terminal's width. A command to copy stays whole.
+func (p page) wrap(text string, column int) string {
+	text, room := printable(text), p.width-column
+	if room < 30 {
+		return text
+	}
+	prose, command, hasCommand := strings.Cut(text, ": kubectl ")
+	words := strings.Fields(prose)
+	if hasCommand && len(words) > 0 {
+		words[len(words)-1] += ":"
+		words = append(words, "kubectl "+command)
+	}
+	var lines []string
+	for _, word := range words {
+		if last := len(lines) - 1; last >= 0 && len(lines[last])+1+len(word) < room {
+			lines[last] += " " + word
+		} else {
+			lines = append(lines, word)
+		}
+	}
+	return strings.Join(lines, "\n"+strings.Repeat(" ", column))
+}
+
+// table prints rows as kubectl does. The columns from narrow on need -o wide, and colours says
+// how to paint the cells of some values.
+func (p page) table(rows [][]string, narrow int, colours map[string]colour) {
+	widths := make([]int, len(rows[0]))
+	if !p.wide {
+		widths = widths[:narrow]
+	}
+	for _, row := range rows {
+		for i := range widths {
+			row[i] = cmp.Or(printable(row[i]), "-")
+			widths[i] = max(widths[i], utf8.RuneCountInString(row[i]))
+		}
+	}
+	for _, row := range rows {
+		var line strings.Builder
+		for i, width := range widths {
+			line.WriteString(p.paint(colours[row[i]], row[i]) + strings.Repeat(" ", width+3-utf8.RuneCountInString(row[i])))
+		}
+		fmt.Fprintln(p, strings.TrimRight(line.String(), " "))
+	}
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}

@@ -1,0 +1,165 @@
+package survey
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/keeplb/keeplb/internal/deployment"
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+)
+
+// The objects that only the CLI can compare, beside the speakers' own.
+const (
+	DeploymentObject report.Object = "deployment"
+	// RecordObject is a speaker's copy of a load balancer's record.
+	RecordObject report.Object = "record"
+)
+
+// Difference is one thing that is not as wanted. Its JSON is part of the CLI's output.
+type Difference struct {
+	Action report.Action `json:"action"`
+	Object report.Object `json:"object"`
+	Name   string        `json:"name"`
+	// Field is the place in a Deployment.
+	Field    string          `json:"field,omitempty"`
+	Node     string          `json:"node,omitempty"`
+	VIP      netip.Addr      `json:"vip,omitzero"`
+	Services []string        `json:"services"`
+	Listener string          `json:"listener,omitempty"`
+	Wanted   json.RawMessage `json:"wanted,omitempty"`
+	Actual   json.RawMessage `json:"actual,omitempty"`
+	// Paused says that keeplb will not repair it.
+	Paused bool `json:"paused"`
+}
+
+// String returns the difference on one line.
+func (d Difference) String() string {
+	var line strings.Builder
+	line.WriteString("inconsistent: ")
+	if len(d.Services) > 0 {
+		fmt.Fprintf(&line, "service(%s) ", strings.Join(d.Services, ","))
+	}
+	name := d.Name
+	if d.Object == report.MemberObject {
+		name = "address: " + name
+	}
+	fmt.Fprintf(&line, "need %s %s(%s)", d.Action, d.Object, name)
+	if d.Listener != "" && d.Object != report.ListenerObject {
+		fmt.Fprintf(&line, " of listener(%s)", d.Listener)
+	}
+	if d.Field != "" {
+		fmt.Fprintf(&line, " at field(%s)", d.Field)
+	}
+	if d.Node != "" {
+		fmt.Fprintf(&line, " on node(%s)", d.Node)
+	}
+	if len(d.Wanted) > 0 {
+		fmt.Fprintf(&line, ", the wanted configuration is %s", d.Wanted)
+	}
+	if len(d.Actual) > 0 {
+		fmt.Fprintf(&line, ", the actual one is %s", d.Actual)
+	}
+	return line.String()
+}
+
+// Differences lists those of the Deployments, then those of each node. It needs States.
+func (s *Survey) Differences() []Difference {
+	found, byVIP := []Difference{}, map[netip.Addr]Balancer{}
+	for _, b := range s.Balancers() {
+		byVIP[b.VIP] = b
+		found = append(found, b.deploymentDifferences()...)
+	}
+	for _, speaker := range s.Speakers {
+		for _, d := range speaker.State.Differences {
+			one := byVIP[d.VIP].difference(d.Action, d.Object, d.Name)
+			one.Node, one.VIP, one.Listener, one.Wanted = speaker.Node, d.VIP, d.Listener, d.Wanted
+			if d.Service != "" {
+				one.Services = []string{d.Service}
+			}
+			found = append(found, one)
+		}
+	}
+	return append(found, s.staleRecords()...)
+}
+
+func (b Balancer) difference(action report.Action, object report.Object, name string) Difference {
+	return Difference{Action: action, Object: object, Name: name, VIP: b.VIP, Services: b.Keys(), Paused: b.Paused}
+}
+
+func (b Balancer) deploymentDifferences() []Difference {
+	about := func(action report.Action) Difference {
+		return b.difference(action, DeploymentObject, record.Namespace+"/"+record.DeploymentName(b.VIP))
+	}
+	switch {
+	case b.Deployment == nil:
+		missing := about(report.Create)
+		missing.Wanted = fmt.Appendf(nil, `{"address":%q}`, b.VIP)
+		return []Difference{missing}
+	case len(b.Services) == 0:
+		return []Difference{about(report.Delete)}
+	case b.Digest == "":
+		unreadable := about(report.Update)
+		unreadable.Field = "metadata.annotations." + record.Annotation
+		return []Difference{unreadable}
+	}
+	var found []Difference
+	drift, _ := deployment.Drift(b.Deployment)
+	for _, field := range drift {
+		edited := about(report.Update)
+		edited.Field, edited.Wanted, edited.Actual = field.Path, field.Wanted, field.Actual
+		found = append(found, edited)
+	}
+	return found
+}
+
+// staleRecords finds the speakers that are true to a record that is no longer the wanted one.
+func (s *Survey) staleRecords() []Difference {
+	var found []Difference
+	balancers := s.Balancers()
+	for _, speaker := range s.Speakers {
+		applied := map[netip.Addr]string{}
+		for _, lb := range speaker.State.LoadBalancers {
+			applied[lb.VIP] = lb.Record
+		}
+		add := func(b Balancer, action report.Action) {
+			d := b.difference(action, RecordObject, b.VIP.String())
+			if d.Node, d.Paused = speaker.Node, false; action != report.Delete {
+				d.Wanted = json.RawMessage(b.Encode())
+			}
+			found = append(found, d)
+		}
+		for _, b := range balancers {
+			digest := applied[b.VIP]
+			delete(applied, b.VIP)
+			switch {
+			case speaker.Silence != "" || b.Digest == "" || len(b.Services) == 0 || digest == b.Digest:
+			case digest == "":
+				add(b, report.Create)
+			default:
+				add(b, report.Update)
+			}
+		}
+		for _, lb := range speaker.State.LoadBalancers {
+			if _, unwanted := applied[lb.VIP]; unwanted {
+				add(Balancer{Record: record.Record{VIP: lb.VIP}}, report.Delete)
+			}
+		}
+	}
+	return found
+}
+
+// Uncompared lists the Deployments that cannot be compared, as another release of keeplb built them.
+func (s *Survey) Uncompared() []string {
+	names := []string{}
+	for _, b := range s.Balancers() {
+		if b.Digest != "" {
+			if _, known := deployment.Drift(b.Deployment); !known {
+				names = append(names, b.Deployment.Name)
+			}
+		}
+	}
+	return names
+}
