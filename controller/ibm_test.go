@@ -251,6 +251,7 @@ func TestIBM24And39DuplicatesOrphansAndDeletion(t *testing.T) {
 
 		w.remove("outside")
 		w.want("another controller's finalizer", len(w.service("outside").Finalizers), 1)
+		w.want("another controller's Deployment", w.deployment("192.168.10.33") != nil, true)
 	})
 }
 
