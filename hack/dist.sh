@@ -20,7 +20,7 @@ stamp() { sed "s|keeplb\.local/keeplb:[0-9A-Za-z._-]*|$IMAGE|" "$1"; }
 
 # cross_image ARCH ARCHIVE: the Dockerfile, with a first stage that needs no emulator.
 cross_image() {
-  local context=$work/$1 base=${BASE:-localhost/keeplb-base:trixie} tag=localhost/keeplb-cross:$1 log
+  local context=$work/$1 base=${BASE:-localhost/keeplb-base:trixie} id log
   # image.sh has fetched or made one of these.
   buildah inspect --type image "$base" &>/dev/null || base=debian:trixie-slim
   GOOS=linux GOARCH=$1 hack/build.sh "$context/dist/linux-$1" ./cmd/keeplb ./cmd/keeplb-vrrp
@@ -32,9 +32,11 @@ cross_image() {
     sed -n '/^FROM scratch/,$p' Dockerfile
   } >"$context/Dockerfile"
   log=$(buildah build --isolation "${BUILDAH_ISOLATION:-chroot}" --no-cache --force-rm --platform "linux/$1" \
-    --build-arg TARGETARCH="$1" --tag "$tag" "$context" 2>&1) || die "the $1 image failed:"$'\n'"$log"
-  buildah push --quiet "$tag" "docker-archive:$2:$IMAGE"
-  buildah rmi "$tag" >/dev/null
+    --build-arg TARGETARCH="$1" --iidfile "$work/id" "$context" 2>&1) || die "the $1 image failed:"$'\n'"$log"
+  # It has no tag in the store, where $IMAGE is the native image.
+  id=$(<"$work/id")
+  buildah push --quiet "${id#sha256:}" "docker-archive:$2:$IMAGE"
+  buildah rmi "${id#sha256:}" >/dev/null
 }
 
 ENGINE=buildah hack/image.sh build
