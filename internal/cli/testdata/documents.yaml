@@ -1,0 +1,193 @@
+---
+apiVersion: cli.keeplb.io/v1
+kind: Status
+loadBalancers:
+- holders:
+  - interface: eth1
+    node: n1
+    since: "2025-01-02T03:04:05Z"
+  id: ibm-cloud-provider-ip-192-0-2-10
+  paused: false
+  problems:
+  - blocking: false
+    message: Pods are off the VLAN.
+    node: n1
+    reason: PodsOffVLAN
+    service: shop/web
+  services:
+  - forwarding: direct
+    listeners:
+    - TCP/80
+    local: true
+    members:
+      total: 2
+      up: 2
+    reason: Serving
+    scheduler: sh
+    service: shop/web
+  standbys:
+  - interface: eth1
+    node: n2
+  state: Serving
+  subnet: lab
+  type: public
+  vip: 192.0.2.10
+  vlan: "200"
+pending:
+- message: The controller has not seen the Service yet.
+  reason: Pending
+  service: team/new
+unreachable:
+- message: timeout
+  node: n3
+---
+apiVersion: cli.keeplb.io/v1
+kind: Addresses
+problems: []
+subnets:
+- autoAssign: true
+  free: "3"
+  freeRanges:
+  - 192.0.2.11-192.0.2.13
+  name: lab
+  reserved: false
+  type: public
+  used: "1"
+  vlan: "200"
+used:
+- address: 192.0.2.10
+  kind: loadBalancer
+  names:
+  - shop/web
+  subnet: lab
+---
+apiVersion: cli.keeplb.io/v1
+differences:
+- action: update
+  actual: 9
+  field: spec.minReadySeconds
+  name: ibm-system/ibm-cloud-provider-ip-192-0-2-10
+  object: deployment
+  paused: false
+  services:
+  - shop/web
+  vip: 192.0.2.10
+  wanted: 3
+- action: create
+  listener: TCP/80
+  name: 10.0.0.2
+  node: n2
+  object: member
+  paused: false
+  services:
+  - shop/web
+  vip: 192.0.2.10
+  wanted:
+    port: 30080
+kind: Diff
+uncompared: []
+unreachable:
+- message: timeout
+  node: n3
+---
+adds: []
+apiVersion: cli.keeplb.io/v1
+effects:
+- address: 192.0.2.10
+  harmful: false
+  kind: LeavesPool
+  message: 192.0.2.10 (shop/web) would be in no subnet. It keeps serving, but a Service
+    that is recreated would not get it back.
+  services:
+  - shop/web
+- address: 192.0.2.20
+  harmful: false
+  kind: GetsAddress
+  message: team/new is waiting, and would get an address of subnet lab, probably 192.0.2.20.
+  services:
+  - team/new
+kind: Check
+live: true
+problems:
+- fix: Write it like 192.0.2.10 or 2001:db8::10
+  key: subnets.yaml
+  line: 1
+  name: subnets
+  namespace: ibm-system
+  path: '[0].addresses[1]'
+  text: is not an IP address, so the entry is skipped
+  value: bad
+replaces:
+- ibm-system/subnets
+subnets:
+- autoAssign: true
+  free: "1"
+  freeRanges:
+  - 192.0.2.20
+  name: lab
+  reserved: false
+  used: "0"
+---
+apiVersion: cli.keeplb.io/v1
+cause:
+  check: speakers
+  message: 'The speaker on n3 cannot be reached through the API server: timeout. Check
+    that the node and its keeplb-speaker pod run, and that the API server may reach
+    the speaker''s port.'
+  result: fault
+findings:
+- check: controller
+  message: 2 controllers ready.
+  result: ok
+kind: Diagnosis
+result: fault
+service: shop/web
+---
+apiVersion: cli.keeplb.io/v1
+kind: Moves
+moves:
+- from: n1
+  services:
+  - shop/web
+  to: n2
+  vip: 192.0.2.10
+---
+apiVersion: cli.keeplb.io/v1
+connections: 2
+kind: Drain
+moves:
+- from: n1
+  services:
+  - shop/web
+  to: n2
+  vip: 192.0.2.10
+node: n1
+relayed:
+- shop/web
+---
+apiVersion: cli.keeplb.io/v1
+kind: Status
+loadBalancers: []
+pending: []
+unreachable: []
+---
+apiVersion: cli.keeplb.io/v1
+kind: Addresses
+problems: []
+subnets: []
+used: []
+---
+apiVersion: cli.keeplb.io/v1
+differences: []
+kind: Diff
+uncompared: []
+unreachable: []
+---
+adds: []
+apiVersion: cli.keeplb.io/v1
+effects: []
+kind: Check
+live: false
+problems: []
+replaces: []
+subnets: []
