@@ -125,7 +125,14 @@ func (d Diagnosis) print(p page) {
 	for _, f := range d.Findings {
 		width = max(width, len(f.Check))
 	}
+	unchecked := map[string]string{}
 	for _, f := range d.Findings {
+		// One missing permission stops many checks.
+		if first, told := unchecked[f.Message]; told {
+			f.Message = "As for " + first + "."
+		} else if f.Result == doctor.Unknown {
+			unchecked[f.Message] = f.Check
+		}
 		if f.Result != doctor.Skipped || p.wide {
 			line := fmt.Sprintf("%s  %-*s  %s", p.paint(resultColours[f.Result], fmt.Sprintf("%-7s", f.Result)), width, f.Check, p.wrap(f.Message, width+11))
 			fmt.Fprintln(p, strings.TrimRight(line, " "))

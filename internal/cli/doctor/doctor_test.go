@@ -134,6 +134,7 @@ func TestServiceNamesTheFirstCause(t *testing.T) {
 		"pre-DNAT on another link": {calico("eth0", denyWeb), "", "ok type: "},
 		"pre-DNAT for other nodes": {calico("*", strings.Replace(denyWeb, "==", "!=", 1)), "", "ok type: "},
 		"pre-DNAT on other ports":  {calico("*", strings.Replace(denyWeb, "70:90", "30000:32767", 1)), "", "ok type: "},
+		"pre-DNAT on lower ports":  {calico("*", strings.Replace(denyWeb, "70:90", "1:79", 1)), "", "ok type: "},
 		"pre-DNAT allows first":    {calico("*", denyWeb, `order: 10, preDNAT: true, ingress: [{action: Allow, destination: {nets: [192.0.2.0/24]}}]`), "", "ok type: "},
 		"pre-DNAT allows some":     {calico("*", denyWeb, `order: 10, preDNAT: true, ingress: [{action: Allow, source: {nets: [10.0.0.0/8]}}]`), "", "note calico: for some"},
 		"pre-DNAT allows others":   {calico("*", denyWeb, `order: 10, preDNAT: true, ingress: [{action: Allow, source: {nets: [10.0.0.0/8]}}]`), outside, "fault calico: p0"},

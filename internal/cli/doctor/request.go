@@ -41,7 +41,7 @@ func (p patient) checkType() []Finding {
 	case !p.settings.Selects(p.service):
 		return say(Fault, "keeplb serves only Services that match %q. Label this one, or change the chart's value serviceSelector.", p.settings.Selector)
 	}
-	return say(OK, "A LoadBalancer Service of class %s, in %s mode.", class, p.entry.Forwarding)
+	return say(OK, "A LoadBalancer Service (class: %s) in %s mode.", class, p.entry.Forwarding)
 }
 
 func (p patient) checkAnnotations() []Finding {
