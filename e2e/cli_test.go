@@ -252,7 +252,7 @@ func TestPluginDrains(t *testing.T) {
 	f.pluginComesToSay("doctor "+direct.String(), 0, "in direct mode", "Replies leave directly from n1")
 	f.pluginComesToSay("diff "+direct.String(), 0)
 
-	f.pluginComesToSay("drain --timeout 2s "+holder.Name, 1, "still carries 1 connection,", "kubectl uncordon "+holder.Name)
+	f.pluginComesToSay("drain --timeout 3s "+holder.Name, 1, "still carries 1 connection,", "kubectl uncordon "+holder.Name)
 	if now, _ := f.pair(vip); now.Name == holder.Name {
 		t.Errorf("the address is still on %s", now)
 	}

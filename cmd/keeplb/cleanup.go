@@ -30,7 +30,7 @@ The namespace, the pools and the addresses in the Services' status stay.`,
 			}
 			config.Out, config.Speakers = cmd.OutOrStdout(), speakerpod.Proxied(config.Client)
 			// The Job's account may not use the proxy, and a pod has no need of it.
-			if os.Getenv("KUBERNETES_SERVICE_HOST") != "" && !cmd.Flag("kubeconfig").Changed {
+			if os.Getenv("KUBERNETES_SERVICE_HOST") != "" && os.Getenv("KUBECONFIG") == "" && !cmd.Flag("kubeconfig").Changed {
 				config.Speakers = speakerpod.Direct
 			}
 			return cleanup.Run(cmd.Context(), config)

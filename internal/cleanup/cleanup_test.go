@@ -45,7 +45,7 @@ func pod(name, node, selector string) *corev1.Pod {
 	}
 }
 
-func newWorld(more ...runtime.Object) *world {
+func newWorld(objects ...runtime.Object) *world {
 	ours := deployment.Wanted(vip, "owner", deployment.Shape{})
 	ours.Annotations[record.Annotation] = record.Record{VIP: vip, Election: election.IdentityFor(vip), Services: []record.Service{
 		{Namespace: "shop", Name: "web", UID: "web", Forwarding: record.NodePort},
@@ -59,7 +59,7 @@ func newWorld(more ...runtime.Object) *world {
 			},
 		}
 	}
-	objects := append(more, ours, deployment.Wanted(ibmVIP, "ibm", deployment.Shape{}), service("web", ours.Name, vip), service("waiting", "lb-7", ibmVIP))
+	objects = append(objects, ours, deployment.Wanted(ibmVIP, "ibm", deployment.Shape{}), service("web", ours.Name, vip), service("waiting", "lb-7", ibmVIP))
 	for _, name := range []string{"n1", "n2"} {
 		objects = append(objects, &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}, pod("speaker-"+name, name, record.SpeakerSelector))
 	}

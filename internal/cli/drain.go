@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -87,9 +86,9 @@ func (a *app) drain(ctx context.Context, node string, deadline time.Time) (Drain
 		}
 		say("Cordoned %s, so that no election pod returns and its NodePorts get no new connection.", node)
 	}
-	h := handover{reader: reader, plan: vacate, from: map[netip.Addr]string{}, say: say}
+	h := newHandover(reader, vacate, say)
 	for _, b := range s.Balancers() {
-		h.from[b.VIP] = node
+		h.add(b, node)
 	}
 	if drain.Moves, err = h.run(ctx, s, deadline); err != nil || failures(drain.Moves) != "" {
 		return drain, err

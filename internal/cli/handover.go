@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -13,6 +12,7 @@ import (
 	policyv1 "k8s.io/api/policy/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/keeplb/keeplb/internal/cli/survey"
 	"github.com/keeplb/keeplb/internal/report"
@@ -99,14 +99,29 @@ func electionPod(b survey.Balancer, node string) *corev1.Pod {
 type handover struct {
 	reader survey.Reader
 	plan   func(survey.Balancer, string) step
-	// from has the node that each VIP must leave. A VIP that has left is removed.
-	from map[netip.Addr]string
 	// say reports progress.
 	say func(format string, args ...any)
-
+	// departures has the VIPs that have yet to leave.
+	departures map[netip.Addr]*departure
 	moves      []Move
-	waits      map[netip.Addr]string
-	stuckSince map[netip.Addr]time.Time
+}
+
+// departure is one VIP on its way off a node.
+type departure struct {
+	node string
+	// held says that the node was the holder, and not just a standby.
+	held    bool
+	evicted types.UID
+	wait    string
+	since   time.Time
+}
+
+func newHandover(reader survey.Reader, plan func(survey.Balancer, string) step, say func(string, ...any)) *handover {
+	return &handover{reader: reader, plan: plan, say: say, departures: map[netip.Addr]*departure{}, moves: []Move{}}
+}
+
+func (h *handover) add(b survey.Balancer, node string) {
+	h.departures[b.VIP] = &departure{node: node, held: slices.Contains(b.NodesIn(report.Holder), node)}
 }
 
 // Move is a VIP that has left a node, or has failed to.
@@ -121,27 +136,20 @@ type Move struct {
 
 // run returns once every VIP has left or is stuck, or at the deadline.
 func (h *handover) run(ctx context.Context, s *survey.Survey, deadline time.Time) ([]Move, error) {
-	h.moves, h.waits, h.stuckSince = []Move{}, map[netip.Addr]string{}, map[netip.Addr]time.Time{}
-	held := map[netip.Addr]bool{}
-	for _, b := range s.Balancers() {
-		held[b.VIP] = slices.Contains(b.NodesIn(report.Holder), h.from[b.VIP])
-	}
 	for {
 		if err := s.Gap(survey.Workloads, survey.Speakers); err != nil {
 			return nil, err
 		}
-		balancers := s.Balancers()
-		maps.DeleteFunc(h.from, func(vip netip.Addr, _ string) bool {
-			return !slices.ContainsFunc(balancers, func(b survey.Balancer) bool { return b.VIP == vip })
-		})
-		for _, b := range balancers {
-			if _, leaving := h.from[b.VIP]; leaving {
-				if err := h.advance(ctx, b, held[b.VIP], time.Now().After(deadline)); err != nil {
+		waiting := false
+		for _, b := range s.Balancers() {
+			if d := h.departures[b.VIP]; d != nil {
+				if err := h.advance(ctx, b, d, time.Now().After(deadline)); err != nil {
 					return nil, err
 				}
+				waiting = waiting || h.departures[b.VIP] != nil
 			}
 		}
-		if len(h.from) == 0 {
+		if !waiting {
 			return h.moves, nil
 		}
 		sleep(ctx, handoverEvery)
@@ -150,46 +158,59 @@ func (h *handover) run(ctx context.Context, s *survey.Survey, deadline time.Time
 	}
 }
 
-func (h *handover) advance(ctx context.Context, b survey.Balancer, held, late bool) error {
-	move := Move{VIP: b.VIP, Services: b.Keys(), From: h.from[b.VIP]}
-	next, name := h.plan(b, move.From), fmt.Sprintf("%s (%s)", b.VIP, strings.Join(b.Keys(), ", "))
-	if next.evict != nil && !late {
-		// Unlike a deletion, an eviction cannot race another drain for the last two pods.
-		err := h.reader.Client.CoreV1().RESTClient().Post().Namespace(next.evict.Namespace).Resource("pods").Name(next.evict.Name).
-			SubResource("eviction").MaxRetries(0).Body(&policyv1.Eviction{
-			ObjectMeta:    metav1.ObjectMeta{Namespace: next.evict.Namespace, Name: next.evict.Name},
-			DeleteOptions: &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(next.evict.UID))},
-		}).Do(ctx).Error()
-		if err == nil || apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
-			h.say("%s: evicted its election pod on %s", name, move.From)
+func (h *handover) advance(ctx context.Context, b survey.Balancer, d *departure, late bool) error {
+	move := Move{VIP: b.VIP, Services: b.Keys(), From: d.node}
+	next, name := d.once(h.plan(b, d.node)), fmt.Sprintf("%s (%s)", b.VIP, strings.Join(b.Keys(), ", "))
+	if pod := next.evict; pod != nil {
+		switch err := h.evict(ctx, pod); {
+		case err == nil:
+			d.evicted = pod.UID
+			h.say("%s: evicted its election pod on %s", name, d.node)
 			return nil
-		}
-		if !apierrors.IsTooManyRequests(err) {
-			return survey.Explain("evict pod "+next.evict.Name, err)
+		case apierrors.IsTooManyRequests(err):
+			next.wait = "its PodDisruptionBudget does not allow an eviction yet"
+		case apierrors.IsNotFound(err) || apierrors.IsConflict(err):
+			next.wait = "its election pod has just been replaced"
+		default:
+			return survey.Explain("evict pod "+pod.Name, err)
 		}
 	}
-	if next.evict != nil {
-		next.wait = "its other election pod is not Ready"
-	}
-	if !next.stuck || h.stuckSince[b.VIP].IsZero() || h.waits[b.VIP] != next.wait {
-		h.stuckSince[b.VIP] = time.Now()
+	news := d.wait != next.wait
+	if d.wait = next.wait; news || !next.stuck {
+		d.since = time.Now()
 	}
 	switch holders := b.NodesIn(report.Holder); {
 	case next.wait == "":
-		if delete(h.from, b.VIP); held && len(holders) == 1 {
+		if delete(h.departures, b.VIP); d.held && len(holders) == 1 {
 			move.To = holders[0]
 			h.moves = append(h.moves, move)
 			h.say("%s: moved from %s to %s", name, move.From, move.To)
 		}
-	case late || time.Since(h.stuckSince[b.VIP]) > stuckFor:
-		move.Message = fmt.Sprintf("%s was not handed over from %s, as %s. See: kubectl keeplb doctor %s", name, move.From, next.wait, b.VIP)
+	case late || time.Since(d.since) > stuckFor:
+		move.Message = fmt.Sprintf("%s is not off %s, as %s. See: kubectl keeplb doctor %s", name, d.node, next.wait, b.VIP)
 		h.moves = append(h.moves, move)
-		delete(h.from, b.VIP)
-	case h.waits[b.VIP] != next.wait:
+		delete(h.departures, b.VIP)
+	case news:
 		h.say("%s: waiting, as %s", name, next.wait)
 	}
-	h.waits[b.VIP] = next.wait
 	return nil
+}
+
+// once allows one eviction: what has come back after it would do so again.
+func (d *departure) once(next step) step {
+	if next.evict != nil && d.evicted != "" {
+		return step{wait: "an election pod has come back there, which a toleration or Local policy can cause", stuck: true}
+	}
+	return next
+}
+
+// evict does not delete, as an eviction cannot race another drain for the last two pods.
+func (h *handover) evict(ctx context.Context, pod *corev1.Pod) error {
+	return h.reader.Client.CoreV1().RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).
+		SubResource("eviction").MaxRetries(0).Body(&policyv1.Eviction{
+		ObjectMeta:    metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
+		DeleteOptions: &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(pod.UID))},
+	}).Do(ctx).Error()
 }
 
 // failures joins the messages of the moves that did not happen.

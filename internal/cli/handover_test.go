@@ -51,6 +51,13 @@ func TestHandoverSteps(t *testing.T) {
 	}
 }
 
+func TestHandoverEvictsOnce(t *testing.T) {
+	next := leave(surveytest.Healthy().Balancers()[0], "n1")
+	if got := fmt.Sprint((&departure{}).once(next), ", ", (&departure{evicted: "earlier"}).once(next)); got != "evict n1, stuck" {
+		t.Errorf("got %s", got)
+	}
+}
+
 func TestLocalAddressesStayNearPods(t *testing.T) {
 	c := surveytest.Healthy()
 	refusal := func() string {

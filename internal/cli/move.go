@@ -64,7 +64,7 @@ func (a *app) move(ctx context.Context, arg string, deadline time.Time) ([]Move,
 	if len(balancers) == 0 {
 		return nil, fmt.Errorf("%s has no load balancer of keeplb's; see: kubectl keeplb doctor %[1]s", survey.Key(service))
 	}
-	h := handover{reader: reader, plan: leave, from: map[netip.Addr]string{}, say: a.progress()}
+	h := newHandover(reader, leave, a.progress())
 	var refused []Move
 	for _, b := range balancers {
 		move := Move{VIP: b.VIP, Services: b.Keys()}
@@ -74,7 +74,7 @@ func (a *app) move(ctx context.Context, arg string, deadline time.Time) ([]Move,
 			move.Message = wouldReturn(b, reader.State(ctx, s, move.From, netip.Addr{}), standbyStates(ctx, reader, s, b))
 		}
 		if move.Message == "" {
-			h.from[b.VIP] = move.From
+			h.add(b, move.From)
 		} else {
 			refused = append(refused, move)
 		}
