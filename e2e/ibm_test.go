@@ -63,7 +63,7 @@ func TestIBM(t *testing.T) {
 	vip := netip.MustParseAddr("198.18.32.10")
 
 	f.stage("type, zone, VLAN and reserved addresses", func(f *fixture) {
-		f.create(app, "plain")
+		f.create(app, "plain", annotated(ibmKey+"zone", "dal10"))
 		f.create(app, "private", annotated(ibmKey+"ip-type", "private", ibmKey+"zone", "dal10", ibmKey+"vlan", "100"))
 		f.create(app, "ingress", annotated("service.kubernetes.io/ibm-ingress-controller-public", "any value"))
 		f.servedAt("plain", vip)

@@ -71,7 +71,7 @@ func TestServiceFields(t *testing.T) {
 		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n3")
 	})
 	t.Cleanup(func() {
-		_, _ = f.Kubectl(f.ctx, nil, "delete", "deployments,pods", "-n", f.ns, "--all", "--grace-period=1", "--wait=false")
+		_, _ = f.Kubectl(f.ctx, nil, "delete", "pods", "-n", f.ns, "-l", "node=n3", "--grace-period=1", "--wait=false")
 	})
 	f.stage("terminating endpoints", func(f *fixture) {
 		open, err := rig.Open(f.ctx, f.Client, "tcp", port80(vip))
@@ -89,16 +89,12 @@ func TestServiceFields(t *testing.T) {
 			}
 			return fmt.Errorf("the slices are %v", all.Items)
 		})
-		f.flowing(traffic)
+		f.unharmed(traffic)
 		// A ready pod takes all new connections, and the open one stays where it is.
-		f.must(f.Scale(f.ctx, draining, map[string]int32{"n1": 1}))
+		f.app(draining.Name, "n1")
 		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1")
 		if answer, err := open.Ask(rig.Timeout); err != nil || answer.Node() != "n3" {
 			f.t.Errorf("the open connection got %v and %v", answer, err)
-		}
-		// A pod without a probe is ready a moment before it listens, so only the earlier calls count.
-		for _, call := range traffic.Stop().New[:100] {
-			f.must(call.Err)
 		}
 	})
 }

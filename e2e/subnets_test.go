@@ -18,7 +18,7 @@ func TestSubnetFields(t *testing.T) {
 - {name: NS-home, autoAssign: false, addresses: [198.18.1.200-198.18.1.220]}
 - name: NS-office
   autoAssign: false
-  addresses: [198.18.18.0/29]
+  addresses: [198.18.18.1/32]
   type: public
   zone: NS
   interface: eth0

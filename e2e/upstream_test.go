@@ -278,8 +278,7 @@ func TestUpstreamRollingUpdate(t *testing.T) {
 		loads = append(loads, f.traffic(rig.Load{From: f.Client, To: port80(vip), PerSecond: 50}))
 	}
 	// Each node is without a ready pod for a while, as under a DaemonSet.
-	const update = `{"spec": {"strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}, "template": {"spec": {"containers": [
-		{"name": "echo", "readinessProbe": {"httpGet": {"path": "/ready", "port": 8080}, "periodSeconds": 1, "timeoutSeconds": 5}}]}}}}`
+	const update = `{"spec": {"strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}, "template": {"metadata": {"labels": {"release": "2"}}}}}`
 	for _, node := range []string{"n1", "n2"} {
 		_, old := f.pod(app, node)
 		_, err := f.API.AppsV1().Deployments(f.ns).Patch(f.ctx, "web-"+node, types.StrategicMergePatchType, []byte(update), metav1.PatchOptions{})
