@@ -27,10 +27,10 @@ func (f *fixture) reaches(vip netip.Addr, nodes ...string) {
 	slices.Sort(nodes)
 	f.await(fmt.Sprint(vip, " to reach ", nodes), func() error {
 		pods, err := rig.Sample(f.ctx, f.Client, "tcp", port80(vip), 80)
-		if seen := slices.Sorted(maps.Keys(byNode(pods))); err != nil || !slices.Equal(seen, nodes) {
-			return fmt.Errorf("it reaches %v (%v)", seen, err)
+		if seen := slices.Sorted(maps.Keys(byNode(pods))); err == nil && !slices.Equal(seen, nodes) {
+			return fmt.Errorf("it reaches %v", seen)
 		}
-		return nil
+		return err
 	})
 }
 

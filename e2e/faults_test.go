@@ -18,10 +18,11 @@ import (
 func (f *fixture) holds(node lab.Node, vip netip.Addr) {
 	f.t.Helper()
 	f.await(fmt.Sprint(node.Name, " alone to hold ", vip), func() error {
-		if holders, err := f.Holders(f.ctx, vip); err != nil || len(holders) != 1 || holders[0].Name != node.Name {
-			return fmt.Errorf("it is on %v (%v)", holders, err)
+		holders, err := f.Holders(f.ctx, vip)
+		if err == nil && (len(holders) != 1 || holders[0].Name != node.Name) {
+			return fmt.Errorf("it is on %v", holders)
 		}
-		return nil
+		return err
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -66,7 +67,7 @@ func (f *fixture) spreadsEvenly(vip netip.Addr) {
 			{"keeplb_listener_bytes_total", `direction="in"`}, {"keeplb_listener_bytes_total", `direction="out"`},
 		} {
 			// A UDP call that draws a source port a second time is no new flow.
-			match := append(series[1:], labels...)
+			match := slices.Concat(series[1:], labels)
 			if counted := after.Sum(series[0], match...) - before.Sum(series[0], match...); counted < calls*0.9 {
 				f.t.Errorf("%s: %v grew by %v for %d calls", network, series, counted, calls)
 			}
