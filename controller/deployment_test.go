@@ -223,3 +223,36 @@ func TestLocalAffinityIsPreferredWhereItCannotBeRequired(t *testing.T) {
 		})
 	}
 }
+
+func TestStandbyOnADeadNodeIsReplaced(t *testing.T) {
+	// n1 has the holder's pod and n2 the standby's.
+	for name, c := range map[string]struct {
+		notReady, silent []string
+		want             string
+	}{
+		"the standby dies":           {[]string{"n2"}, []string{"n2"}, "[n1 n3]"},
+		"the holder dies":            {[]string{"n1"}, []string{"n1"}, "[n2 n3]"},
+		"only a kubelet is away":     {[]string{"n2"}, nil, "[n1 n2]"},
+		"only a speaker is away":     {nil, []string{"n2"}, "[n1 n2]"},
+		"both nodes are cut off":     {[]string{"n1", "n2"}, []string{"n1", "n2"}, "[n1 n2]"},
+		"no holder is heard":         {[]string{"n2"}, []string{"n1", "n2"}, "[n1 n2]"},
+		"the holder has no kubelet":  {[]string{"n1", "n2"}, []string{"n2"}, "[n1 n2]"},
+		"no other candidate is left": {[]string{"n3", "n2"}, []string{"n3", "n2"}, "[n1 n2]"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			homeLab(t, func(w *world) {
+				w.add("web")
+				for _, name := range c.silent {
+					w.silent[name] = true
+				}
+				w.settle()
+				for _, name := range c.notReady {
+					edit(w, node(name), func(n *corev1.Node) { n.Status.Conditions[0].Status = corev1.ConditionUnknown })
+				}
+				w.pass(time.Minute)
+				w.want("pods", w.electionNodes(vip), c.want)
+				w.want("writes afterwards", exceptEvents(w.writes(func() { w.start(); w.pass(time.Hour) })), "[]")
+			})
+		})
+	}
+}

@@ -23,6 +23,8 @@ type Facts struct {
 	// Pods are the election pods, sorted by name, without those that a dead node cannot finish deleting.
 	Pods    []*corev1.Pod
 	Reports []speakers.Report
+	// Unreachable lists the nodes of Pods whose speakers do not answer.
+	Unreachable []string
 	// Local has the Services that are best served from a node with one of their pods.
 	Local []Local
 	// Mixed says that there are other Services too.

@@ -6,6 +6,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/keeplb/keeplb/controller/internal/speakers"
+	"github.com/keeplb/keeplb/internal/placement"
 	"github.com/keeplb/keeplb/internal/report"
 )
 
@@ -51,11 +52,28 @@ func (f Facts) misplaced(a Arrangement) []Eviction {
 		case node == "":
 		case !f.Candidates.Has(node) && len(a.Open) > 0:
 			found = append(found, Eviction{pod, "is no longer a candidate"})
+		case f.dead(node) && len(free) > 0 && f.safelyHeld():
+			found = append(found, Eviction{pod, "is not ready, and its speaker does not answer"})
 		case len(f.Local) > 0 && !f.hasEndpoint(node) && slices.ContainsFunc(free, f.hasEndpoint):
 			found = append(found, Eviction{pod, "has no ready pod of the Service, and another candidate has one"})
 		}
 	}
 	return found
+}
+
+// dead needs two witnesses, as a pod goes on standing while only its kubelet is away. Kubernetes
+// would leave the pod there for five minutes.
+func (f Facts) dead(node string) bool { return slices.Contains(f.Unreachable, node) && !f.ready(node) }
+
+// safelyHeld reports whether a node that is in touch says that it has the VIP.
+func (f Facts) safelyHeld() bool {
+	return slices.ContainsFunc(f.Reports, func(r speakers.Report) bool {
+		return r.Role == report.Holder && r.Silent.IsZero() && f.ready(r.Node)
+	})
+}
+
+func (f Facts) ready(candidate string) bool {
+	return slices.ContainsFunc(f.Candidates.Nodes, func(node *corev1.Node) bool { return node.Name == candidate && placement.Ready(node) })
 }
 
 func (f Facts) hasEndpoint(node string) bool {

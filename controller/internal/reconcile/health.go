@@ -171,11 +171,18 @@ func (r *reconciler) facts(b ledger.Balancer) readiness.Facts {
 		shape, _ := deployment.ShapeOf(f.Deployment)
 		f.Near = shape.Placement.MustBeNear
 	}
-	for _, pod := range f.Pods {
+	f.Unreachable = r.unreachable(f.Pods)
+	return f
+}
+
+// unreachable lists the pods' nodes whose speakers do not answer.
+func (r *reconciler) unreachable(pods []*corev1.Pod) []string {
+	var nodes []string
+	for _, pod := range pods {
 		if up, known := r.speakers.Up(pod.Spec.NodeName); known && !up {
-			f.Unreachable = append(f.Unreachable, pod.Spec.NodeName)
+			nodes = append(nodes, pod.Spec.NodeName)
 		}
 	}
-	slices.Sort(f.Unreachable)
-	return f
+	slices.Sort(nodes)
+	return nodes
 }

@@ -36,6 +36,7 @@ func (r *reconciler) arrange(b ledger.Balancer, live *appsv1.Deployment) layout 
 		Candidates: r.cluster.Candidates(b.Network), Tolerations: deployment.Tolerations(live, r.settings), Replicas: 2,
 		Pods: r.cluster.ElectionPods(b.VIP, b.Owner), Reports: r.reports(b),
 	}
+	f.Unreachable = r.unreachable(f.Pods)
 	if live != nil {
 		shape, _ := deployment.ShapeOf(live)
 		if f.Before = shape.Placement; live.Spec.Replicas != nil {
