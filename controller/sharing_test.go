@@ -130,3 +130,19 @@ func TestNoSharerCanOverflowTheRecord(t *testing.T) {
 		w.wantCondition("small", "LimitReached", "still serves")
 	})
 }
+
+func TestNoSharersSelectorCanOverflowTheDeployment(t *testing.T) {
+	homeLab(t, func(w *world) {
+		w.add("first", annotated(shareKey))
+		w.add("second", local, ports(81), annotated(shareKey))
+		w.change("second", func(s *corev1.Service) {
+			for i := range 4000 {
+				s.Spec.Selector[fmt.Sprintf("%063d", i)] = "value"
+			}
+		})
+		w.change("first", ports(443))
+		w.wantCondition("first", "Serving")
+		w.remove("first")
+		w.want("the deletion has ended", w.service("first") == nil, true)
+	})
+}

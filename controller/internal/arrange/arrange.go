@@ -15,6 +15,10 @@ import (
 	"github.com/keeplb/keeplb/internal/report"
 )
 
+// maxSelectorBytes bounds the tenants' selectors on a Deployment. If they overflowed its
+// annotations, no sharer could be changed or deleted.
+const maxSelectorBytes = 32 << 10
+
 // Facts is what is known of one load balancer and its nodes.
 type Facts struct {
 	Candidates  placement.Candidates
@@ -105,14 +109,17 @@ func (f Facts) avoid(nodes []*corev1.Node) []string {
 // near returns the pods to run beside, and whether that can be required.
 func (f Facts) near(nodes []*corev1.Node) (near []deployment.Pods, required bool) {
 	required = !f.Mixed && !f.Candidates.Narrowed
+	room := maxSelectorBytes
 	for _, local := range f.Local {
 		same := func(p deployment.Pods) bool {
 			return p.Namespace == local.Pods.Namespace && maps.Equal(p.Labels, local.Pods.Labels)
 		}
-		if len(local.Pods.Labels) == 0 {
+		switch size := sizeOf(local.Pods); {
+		case slices.ContainsFunc(near, same):
+		case len(local.Pods.Labels) == 0 || size > room:
 			required = false
-		} else if !slices.ContainsFunc(near, same) {
-			near = append(near, local.Pods)
+		default:
+			near, room = append(near, local.Pods), room-size
 		}
 	}
 	if len(near) != 1 || !required {
@@ -127,6 +134,15 @@ func (f Facts) near(nodes []*corev1.Node) (near []deployment.Pods, required bool
 		_, hasPod := endpoints[node.Name]
 		return hasPod
 	})
+}
+
+// sizeOf estimates the bytes of JSON, with quotes and field names.
+func sizeOf(pods deployment.Pods) int {
+	size := len(pods.Namespace) + 32
+	for key, value := range pods.Labels {
+		size += len(key) + len(value) + 6
+	}
+	return size
 }
 
 // Ready reports whether an election pod stands.
