@@ -127,3 +127,15 @@ func TestFightOverTheStatusBacksOff(t *testing.T) {
 		w.want("ipMode", *w.service("web").Status.LoadBalancer.Ingress[0].IPMode, "Proxy")
 	})
 }
+
+func TestAnothersExternalIPDoesNotStopARebuild(t *testing.T) {
+	homeLab(t, func(w *world) {
+		w.add("web")
+		w.add("b/other", func(s *corev1.Service) { s.Spec.Type, s.Spec.ExternalIPs = corev1.ServiceTypeClusterIP, []string{vip} })
+		w.stop()
+		w.delete(deploymentOf(vip))
+		w.start()
+		w.pass(time.Minute)
+		w.wantCondition("web", "Serving", vip)
+	})
+}

@@ -57,7 +57,9 @@ func (p *planner) adopt(vip netip.Addr) (Balancer, *Refusal) {
 		case use.Kind == Deployment && (use.Name == p.key || use.Name == ""):
 			owner = use.Owner
 		// Of two Services of ours with this status, the second will have to join the first.
-		case use.Kind == Pod, use.Kind == Status && use.Ours, use.Kind == ExternalIP && use.Name == p.key:
+		case use.Kind == Pod, use.Kind == Status && use.Ours:
+		// Any tenant can name an external IP, which must not cost another Service the address that we gave it.
+		case use.Kind == ExternalIP && (use.Name == p.key || p.servedBefore(vip)):
 		default:
 			return Balancer{}, notAdopted(vip, "it is "+string(use.Kind)+". End that use; if two Services share the address, give keeplb both")
 		}
