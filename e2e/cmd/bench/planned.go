@@ -39,8 +39,8 @@ func moves(t *trial) {
 	if holder.Name != first.Name {
 		t.must(fmt.Errorf("the moves began on %s and ended on %s", first.Name, holder.Name))
 	}
-	// Without a loop, each node sees a packet once at most.
-	t.record("times that the nodes receive one stray ACK", t.strayCopies(vip), ratio, atMost(float64(len(t.Nodes()))))
+	// The relay allows the holder, the owner of its bucket, and three former holders; a loop has no end.
+	t.record("times that the nodes receive one stray ACK", t.strayCopies(vip), ratio, atMost(5))
 	t.harm("", none, traffics...)
 }
 

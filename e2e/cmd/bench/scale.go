@@ -27,14 +27,14 @@ func scale(t *trial) {
 		vips = 6
 	}
 	t.must(t.DeleteServices(t.ctx, t.app.Namespace, ""))
+	t.skipTimeWait()
 	plain, bypass := t.plainNodePort(t.Node(1)), t.serveOnNeighbor()
-	without := t.unrelated(plain, bypass)
+	without := t.unrelated("no VIP", plain, bypass)
 
 	at := time.Now()
 	t.create("steered", forwarding("pod"), func(s *corev1.Service) { s.Spec.Selector = nil })
-	pods, err := t.API.CoreV1().Pods(t.app.Namespace).List(t.ctx, metav1.ListOptions{LabelSelector: "app=" + t.app.Name})
-	t.must(err)
-	t.steer(pods.Items[0])
+	pods := t.pods()
+	t.steer(pods[0])
 	for i := range vips - 1 {
 		t.create(fmt.Sprint("many-", i))
 	}
@@ -45,9 +45,9 @@ func scale(t *trial) {
 	t.idle()
 	t.memory()
 	for round := range t.trials {
-		t.endpointChange(pods.Items[(round+1)%len(pods.Items)])
+		t.endpointChange(pods[(round+1)%len(pods)])
 	}
-	with := t.unrelated(plain, bypass)
+	with := t.unrelated(fmt.Sprint(vips, " VIPs"), plain, bypass)
 	for _, w := range workloads {
 		for _, is := range with[w.name] {
 			var rates, shares []float64
@@ -206,11 +206,13 @@ func (t *trial) serveOnNeighbor() netip.AddrPort {
 // passage is the rate of traffic through a node, and that as a share of the rate past it.
 type passage struct{ rate, share float64 }
 
-func (t *trial) unrelated(through, past netip.AddrPort) map[string][]passage {
+func (t *trial) unrelated(state string, through, past netip.AddrPort) map[string][]passage {
 	passages := map[string][]passage{}
 	for round := range t.trials {
 		for _, w := range workloads {
 			rate, control := t.inTurn(round, w, through, past)
+			t.record(state+": unrelated "+w.name+" through a node", rate, w.unit, high)
+			t.record(state+": "+w.name+" past the nodes", control, w.unit, high)
 			passages[w.name] = append(passages[w.name], passage{rate, rate / control})
 		}
 	}

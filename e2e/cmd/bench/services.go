@@ -75,6 +75,13 @@ func (t *trial) service(name string) *corev1.Service {
 	return service
 }
 
+// pods returns the application's, without those that are leaving.
+func (t *trial) pods() []corev1.Pod {
+	pods, err := t.API.CoreV1().Pods(t.app.Namespace).List(t.ctx, metav1.ListOptions{LabelSelector: "app=" + t.app.Name, FieldSelector: "status.phase=Running"})
+	t.must(err)
+	return slices.DeleteFunc(pods.Items, func(pod corev1.Pod) bool { return pod.DeletionTimestamp != nil })
+}
+
 // address waits for a Service's status.
 func (t *trial) address(name string) netip.Addr {
 	var vips []netip.Addr

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -15,21 +16,19 @@ import (
 )
 
 func newService(t *trial) {
+	// If the router remembers the address from an earlier Service, a node may answer before any election.
+	t.on(t.Router, "ip", "neighbor", "flush", "to", "198.18.32.0/20")
 	name, at := fmt.Sprintf("new-%s-%d", t.webName(), t.number), time.Now()
 	t.create(name, servedBy(t.lb, t.lb.address.Next()))
 	vip := t.address(name)
 	t.timed("address in the status after", time.Since(at), low)
-	t.timed("first answer after", t.firstAnswer(t.Client, port80(vip), "").Sub(at), atMost(3))
+	answered, err := firstAnswer(t.ctx, t.Client, port80(vip), "")
+	t.must(err)
+	t.timed("first answer after", answered.Sub(at), atMost(3))
 }
 
 // firstAnswer calls every 20 ms without waiting for earlier calls, and returns the time of the
 // first answer. If a pod is named, only its answer counts.
-func (t *trial) firstAnswer(from lab.Host, to netip.AddrPort, pod string) time.Time {
-	at, err := firstAnswer(t.ctx, from, to, pod)
-	t.must(err)
-	return at
-}
-
 func firstAnswer(ctx context.Context, from lab.Host, to netip.AddrPort, pod string) (at time.Time, err error) {
 	ctx, cancel := context.WithTimeout(ctx, rig.Patience)
 	defer cancel()
@@ -95,6 +94,23 @@ func (t *trial) wrk(w workload, to netip.AddrPort) (rate, requests float64) {
 	return rate * w.perRequest, requests
 }
 
+// skipTimeWait stops the application's pods from keeping closed sockets, until the trial ends.
+// wrk would leave one on most ports of a masquerading node's address, and for a minute a new
+// connection that met one would need a second SYN, in whatever case came next.
+func (t *trial) skipTimeWait() {
+	const limit = "/proc/sys/net/ipv4/tcp_max_tw_buckets"
+	for _, pod := range t.pods() {
+		host, err := t.PodHost(pod.Namespace, pod.Name)
+		t.must(err)
+		set := func(ctx context.Context, value string) error {
+			_, err := host.Run(ctx, "sh", "-c", "echo "+strings.TrimSpace(value)+" >"+limit)
+			return err
+		}
+		was := t.on(host, "cat", limit)
+		t.fault(func(ctx context.Context) error { return set(ctx, was) }, set(t.ctx, "0"))
+	}
+}
+
 // forgetClosed empties conntrack of closed connections, which would slow whatever is measured next.
 func (t *trial) forgetClosed() {
 	for _, node := range t.Nodes() {
@@ -126,6 +142,7 @@ func (t *trial) plainNodePort(node lab.Node) netip.AddrPort {
 }
 
 func speed(t *trial) {
+	t.skipTimeWait()
 	if t.lb != keeplb {
 		t.againstNodePort("", t.web(), high)
 		return
