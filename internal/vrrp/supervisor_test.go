@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -19,7 +20,11 @@ import (
 	"github.com/keeplb/keeplb/internal/election"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// Under nohup the fake keepalived would inherit an ignored SIGHUP, which a shell cannot trap.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
+	goleak.VerifyTestMain(m)
+}
 
 func TestObjection(t *testing.T) {
 	now := time.Now()
@@ -178,13 +183,13 @@ func TestOnlyNewPeersAreReloaded(t *testing.T) {
 }
 
 func TestAKeepalivedThatStopsWorkingIsReplaced(t *testing.T) {
-	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
-		t.Run(signal.String(), func(t *testing.T) {
+	for _, sig := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		t.Run(sig.String(), func(t *testing.T) {
 			p := startPod(t)
 			p.stand(venueOn("192.0.2.1"), election.Master)
 			pid, err := strconv.Atoi(p.read(childFile))
 			if err == nil {
-				err = syscall.Kill(pid, signal)
+				err = syscall.Kill(pid, sig)
 			}
 			if err != nil {
 				t.Fatal(err)

@@ -90,8 +90,9 @@ func emptiness(e *ipam.Error) string {
 		return fmt.Sprintf("No subnet that suits is open to namespace %s.", r.Namespace)
 	case ipam.OnRequestOnly:
 		return fmt.Sprintf("Every subnet that suits has autoAssign: false; name one with %s.", request.KeySubnet)
+	default:
+		return fmt.Sprintf("Every %s%s address that suits is in use.", adjective(r.Type), r.Family)
 	}
-	return fmt.Sprintf("Every %s%s address that suits is in use.", adjective(r.Type), r.Family)
 }
 
 func adjective(kind ipam.Type) string {
@@ -117,8 +118,9 @@ func (p *planner) obstacle(e *ipam.Error, noNodes string) string {
 			return "The requested address is " + string(uses[0].Kind) + "."
 		}
 		return "The requested address is in use."
+	default:
+		return "The requested address does not suit, because " + unsuitable(e.Why, e.Request) + "."
 	}
-	return "The requested address does not suit, because " + unsuitable(e.Why, e.Request) + "."
 }
 
 // unsuitable says in a clause why an address's subnet does not meet a request.
@@ -139,8 +141,9 @@ func unsuitable(cause ipam.Cause, r ipam.Request) string {
 		return fmt.Sprintf("it is not on VLAN %q", r.VLAN)
 	case ipam.WrongNamespace:
 		return "its subnet is not open to namespace " + r.Namespace
+	default:
+		return "its subnet does not meet the request"
 	}
-	return "its subnet does not meet the request"
 }
 
 // vlanErrors counts IBM's errors by their code.

@@ -168,12 +168,13 @@ func (u use) listKeepers(l *Listener, pods []pod, spread weights) {
 		}
 		member := u.podMember(p, spread[p.Node] > 0 && (p.Ready || (p.Draining && !hasReady[p.Node])))
 		if member.Out == outUnchosen {
-			member.Out = u.podNodeOut(p.Node)
-			if member.Out == "" && u.nodes[p.Node].Excluded() && !u.IgnoreExclude {
+			switch member.Out = u.podNodeOut(p.Node); {
+			case member.Out != "":
+			case u.nodes[p.Node].Excluded() && !u.IgnoreExclude:
 				member.Out = outExcluded
-			} else if member.Out == "" && !direct {
+			case !direct:
 				continue // another node is relayed to
-			} else if member.Out == "" {
+			default:
 				member.Out = outJoining
 			}
 		}
