@@ -63,7 +63,8 @@ type forwarder struct {
 	links                   links.Set
 	plan                    plan.Plan
 	routes                  routes.Set
-	applied                 map[netip.Addr]string // the digest of each VIP's rules in the kernel
+	applied                 map[netip.Addr]string    // the digest of each VIP's rules in the kernel
+	cutSince                map[netip.Addr]time.Time // when each VIP's health turned bad
 	failure                 error
 	lookAt, retryAt, saveAt time.Time
 	unsaved, settled        bool
@@ -252,7 +253,8 @@ func (f *forwarder) converge(ctx context.Context, now time.Time) {
 	f.prober.Watch(f.plan.Segments, f.board.hasPart())
 
 	// A lost link must reach the elections without waiting for iptables.
-	f.holder.Update(f.world(reachable))
+	world := f.world(reachable)
+	f.holder.Update(world)
 	wanted := map[rules.Family]rules.Ruleset{}
 	for _, family := range families {
 		wanted[family] = rules.Render(f.plan, family, f.marks)
@@ -263,7 +265,7 @@ func (f *forwarder) converge(ctx context.Context, now time.Time) {
 		f.holder.Update(f.world(reachable))
 	}
 	if f.failure == nil {
-		f.sweeper.follow(conntrack.NewPolicy(f.plan, f.marks, f.deadAddresses(now)))
+		f.sweeper.follow(conntrack.NewPolicy(f.plan, f.marks, f.deadAddresses(now)).Severing(f.severed(world, now)))
 	}
 	f.board.setForwarding(f.forwarding(wanted))
 	f.unsaved = true

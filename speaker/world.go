@@ -1,6 +1,7 @@
 package speaker
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -93,6 +94,30 @@ func (f *forwarder) deadAddresses(now time.Time) map[netip.Addr]bool {
 		}
 	}
 	return addresses
+}
+
+// severAfter is how long a node must be cut off for the others to have reset its clients.
+const severAfter = time.Second
+
+// severed returns the VIPs that another node has served while this one was cut off. A node that
+// hears nobody cannot know, and supposes so.
+func (f *forwarder) severed(world holding.World, now time.Time) map[netip.Addr]bool {
+	_, standings := f.board.current()
+	alone := len(f.Deaths) > 0 && len(f.Deaths) == len(f.View.Nodes)-1
+	vips, since := map[netip.Addr]bool{}, map[netip.Addr]time.Time{}
+	for vip, post := range world.Posts {
+		if post.Health == (liveness.Health{}) {
+			continue
+		}
+		since[vip] = cmp.Or(f.cutSince[vip], now)
+		if role := standings[vip].Role; now.Sub(since[vip]) < severAfter {
+			f.plan.Unsettled = true
+		} else if (post.PeerHolds || alone) && role != report.Holder && role != report.Leaving {
+			vips[vip] = true
+		}
+	}
+	f.cutSince = since
+	return vips
 }
 
 // forwarding is the forwarder's account for the board.

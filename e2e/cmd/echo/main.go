@@ -40,7 +40,14 @@ func run(addrs []string, drain time.Duration) error {
 			return err
 		}
 		go func() { failed <- serveUDP(udp, name) }()
-		go func() { failed <- http.ListenAndServe(addr, handler(name)) }()
+		// A socket whose client has been reset by a new holder would otherwise wait for half a
+		// minute, and a later connection that drew the same port would need a second SYN.
+		config := net.ListenConfig{KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 120}}
+		tcp, err := config.Listen(context.Background(), "tcp", addr)
+		if err != nil {
+			return err
+		}
+		go func() { failed <- http.Serve(tcp, handler(name)) }()
 	}
 	select {
 	case err := <-failed:

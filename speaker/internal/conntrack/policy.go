@@ -17,6 +17,8 @@ type Policy struct {
 	vips  map[netip.Addr]bool
 	udp   map[netip.AddrPort]udpListener
 	dead  map[netip.Addr]bool
+	// severed has the VIPs whose clients another node has reset, while this one was cut off.
+	severed map[netip.Addr]bool
 	// gone has the UDP listeners, and with port 0 the VIPs, that were removed since the last sweep.
 	gone map[netip.AddrPort]bool
 }
@@ -48,6 +50,13 @@ func NewPolicy(p plan.Plan, marks rules.Marks, dead map[netip.Addr]bool) Policy 
 	return policy
 }
 
+// Severing returns p, with no outside flow left for these VIPs. Such an entry would otherwise stay
+// for days, keep the node a carrier, and misdirect a new connection from the same port.
+func (p Policy) Severing(vips map[netip.Addr]bool) Policy {
+	p.severed = vips
+	return p
+}
+
 // Tightens reports whether some flow that could stay under was must go now.
 func (p Policy) Tightens(was Policy) bool {
 	lacks := func(now, before []netip.AddrPort) bool {
@@ -62,7 +71,7 @@ func (p Policy) Tightens(was Policy) bool {
 			return true
 		}
 	}
-	return hasMore(was.udp, p.udp) || hasMore(was.vips, p.vips) || hasMore(p.dead, was.dead)
+	return hasMore(was.udp, p.udp) || hasMore(was.vips, p.vips) || hasMore(p.dead, was.dead) || hasMore(p.severed, was.severed)
 }
 
 func setOf(members []netip.AddrPort) map[netip.AddrPort]bool {
@@ -112,7 +121,7 @@ func (p Policy) Stale(flow Flow) bool {
 	if vip := flow.Listener.Addr(); !p.vips[vip] {
 		return p.gone[netip.AddrPortFrom(vip, 0)] && flow.Mark&p.marks.Origin() != 0
 	}
-	if p.dead[flow.Member.Addr()] {
+	if p.dead[flow.Member.Addr()] || (p.severed[flow.Listener.Addr()] && p.marks.Outside(flow.Mark)) {
 		return true
 	}
 	if flow.Protocol != record.UDP {

@@ -28,6 +28,8 @@ type planner struct {
 	parts     map[netip.Addr][]part
 	neighbors map[string]map[string]neighbor // by link, then node
 	selected  map[string]map[string]bool     // nodes, by selector
+	// unnoticedDeath says that a dead node is still Ready in Kubernetes.
+	unnoticedDeath bool
 }
 
 // part is another node's account of one VIP.
@@ -48,6 +50,7 @@ func Make(in Inputs, was Memory) (Plan, Memory) {
 	}
 	for _, node := range in.View.Nodes {
 		p.nodes[node.Name] = node
+		p.unnoticedDeath = p.unnoticedDeath || (node.Ready && in.Dead[node.Name])
 		for _, lb := range in.Peers[node.Name].LoadBalancers {
 			p.parts[lb.VIP] = append(p.parts[lb.VIP], part{node.Name, lb})
 		}

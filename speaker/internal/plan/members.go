@@ -200,7 +200,8 @@ func (u use) viaNodePorts(l *Listener, pods []pod) {
 		u.viaPods(l, pods, nil)
 		return
 	}
-	bypass := slices.ContainsFunc(pods, func(p pod) bool { return u.Dead[p.Node] })
+	// While Kubernetes believes in a dead node, a kube-proxy may still have a pod that we have dropped.
+	bypass := u.unnoticedDeath || slices.ContainsFunc(pods, func(p pod) bool { return u.Dead[p.Node] })
 	raw, nodes, up := u.balancer.VIP.As16(), u.View.Nodes, 0
 	for i := 0; i < len(nodes) && up < maxNodePorts; i++ {
 		node := nodes[i]

@@ -33,7 +33,8 @@ func TestMembers(t *testing.T) {
 			exclude(w)
 		}, "b e", "b1", 2, ""},
 		{"the exclusion can be ignored", record.NodePort, "b", func(w *world) { exclude(w); w.IgnoreExclude = true }, "b c d e own", "b1", 5, ""},
-		{"a dead node with no pod", record.NodePort, "b", dead("c"), "b d e own", "b1", 4, ""},
+		{"a dead node whose pod has just been dropped", record.NodePort, "b", dead("c"), "own", "b1", 1, ""},
+		{"a dead node that Kubernetes has given up", record.NodePort, "b", func(w *world) { w.Dead["c"], w.node("c").Ready = true, false }, "b d e own", "b1", 4, ""},
 		{"a dead pod spoils every NodePort", record.NodePort, "b c", dead("c"), "own", "b1", 1, ""},
 		{"chosen nodes", record.NodePort, "b", choose("name in (c,d)"), "c d", "b1", 2, ""},
 		{"no chosen node", record.NodePort, "b", choose("name=z"), "", "b1", 0, "NoMembers"},

@@ -90,8 +90,10 @@ func (u use) spread(pods []pod, was History, next *History) weights {
 	for _, kind := range []func(pod) bool{
 		func(p pod) bool { return settled(p) && (u.IgnoreExclude || !u.nodes[p.Node].Excluded()) },
 		settled,
-		func(p pod) bool { return p.Draining },
+		// While a node joins, the pods that served last go on; older ones may be about to exit.
+		func(p pod) bool { return p.Draining && len(was.Weights) > 0 && was.Weights[0][p.Node] > 0 },
 		func(p pod) bool { return p.Ready },
+		func(p pod) bool { return p.Draining },
 	} {
 		spread := weights{}
 		for _, p := range filter(pods, kind) {

@@ -151,3 +151,18 @@ func TestLocalPolicyRelaysToOneNodeAndNeedsNoTable(t *testing.T) {
 		t.Errorf("there are %d buckets, and the members %v", len(l.Buckets), l.Members)
 	}
 }
+
+func TestAnOldDrainingPodIsNotTakenUpAgain(t *testing.T) {
+	w := newWorld("a", record.NodePort, "a")
+	w.service().Local = true
+	w.plan()
+	w.run("a- b")
+	w.plan()
+	w.Now = w.Now.Add(joinDelay)
+	w.expectShares(t, map[string]int{"b": 1})
+	w.run("a- b- c")
+	if l := w.listener(); l.Up() != 1 || l.Members[0].Out == "" {
+		t.Errorf("the members are %v", l.Members)
+	}
+	w.expectShares(t, map[string]int{"b": 1})
+}
