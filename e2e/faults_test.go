@@ -12,7 +12,6 @@ import (
 
 	"github.com/keeplb/keeplb/e2e/lab"
 	"github.com/keeplb/keeplb/e2e/rig"
-	"github.com/keeplb/keeplb/internal/record"
 )
 
 // holds waits until the node, and no other that can be reached, has the VIP.
@@ -131,18 +130,10 @@ func TestNodeFaults(t *testing.T) {
 	})
 }
 
-// renewSpeakers replaces the speakers' pods. The kubelet restarts a container at once only the
-// first time; after that it may wait longer than a holder waits for its speaker.
-func (f *fixture) renewSpeakers() {
-	f.t.Helper()
-	f.kubectl("delete", "pods", "-n", record.Namespace, "-l", record.SpeakerSelector)
-	f.must(f.AwaitCalm(f.ctx))
-}
-
 // While the API server is away, a speaker restarts from its snapshot and then takes over.
 func TestAPIServerAway(t *testing.T) {
 	f := disruptive(t)
-	f.renewSpeakers()
+	f.must(f.RenewSpeakers(f.ctx))
 	vip := f.expose(f.app("web"), "web")
 	holder, standby := f.pair(vip)
 	traffic := f.traffic(f.Steady(vip))

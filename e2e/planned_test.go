@@ -117,7 +117,7 @@ func (f *fixture) holder(vip netip.Addr) lab.Node {
 
 func TestRestartsMoveNothing(t *testing.T) {
 	f := disruptive(t)
-	f.renewSpeakers()
+	f.must(f.RenewSpeakers(f.ctx))
 	vip := f.expose(f.app("web"), "web")
 	traffic := f.traffic(f.Steady(vip))
 	// These connections now depend on a relay, which the new speakers must keep.

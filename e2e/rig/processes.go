@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/keeplb/keeplb/e2e/lab"
+	"github.com/keeplb/keeplb/internal/record"
 )
 
 // pids runs a script that prints process ids inside a node, where only that node's processes exist.
@@ -35,8 +36,17 @@ func Signal(ctx context.Context, node lab.Node, signal string, pids ...string) e
 	return err
 }
 
+// RenewSpeakers replaces the speakers' pods. The kubelet delays each restart of a container longer
+// than the last, and soon longer than a holder waits for its speaker.
+func (r *Rig) RenewSpeakers(ctx context.Context) error {
+	if _, err := r.Kubectl(ctx, nil, "delete", "pods", "-n", record.Namespace, "-l", record.SpeakerSelector); err != nil {
+		return err
+	}
+	return r.AwaitCalm(ctx)
+}
+
 // RestartSpeaker signals a node's speaker, and waits until the kubelet's replacement is ready.
-// It needs no API server. The kubelet delays a second restart of the same pod by 10 s and more.
+// It needs no API server.
 func (r *Rig) RestartSpeaker(ctx context.Context, node lab.Node, signal string) error {
 	old, err := Programs(ctx, node, "speaker")
 	if err == nil {

@@ -87,6 +87,7 @@ func (t *trial) losesLink(link lab.Link) {
 }
 
 func apiAway(t *trial) {
+	t.must(t.RenewSpeakers(t.ctx))
 	vip := t.web()
 	holder, standby := t.pair(vip)
 	traffic := t.steady(vip)

@@ -104,6 +104,7 @@ func drain(t *trial) {
 }
 
 func restarts(t *trial) {
+	t.must(t.RenewSpeakers(t.ctx))
 	vip := t.web()
 	holder, _ := t.pair(vip)
 	traffic := t.steady(vip)
