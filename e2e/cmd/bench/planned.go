@@ -18,26 +18,21 @@ func moves(t *trial) {
 	first, _ := t.pair(vip)
 	holder := first
 	var traffics []*rig.Traffic
-	for i := range 3 {
-		// Each holder leaves connections of its own behind.
-		load := t.Steady(vip)
-		if i > 0 {
-			load.PerSecond, load.UDP = 0, false
+	// The scheduler picks each standby, so the way back may take more than three moves.
+	for i := 0; i < 3 || holder.Name != first.Name; i++ {
+		if i == 20 {
+			t.must(fmt.Errorf("the VIP never came back to %s", first.Name))
 		}
-		traffics = append(traffics, t.start(load))
-		// The cordon makes the third node the next standby.
-		name := holder.Name
-		_, err := t.Kubectl(t.ctx, nil, "cordon", name)
-		uncordon := t.fault(func(ctx context.Context) error {
-			_, err := t.Kubectl(ctx, nil, "uncordon", name)
-			return err
-		}, err)
+		// Each of the first holders leaves connections of its own behind.
+		if load := t.Steady(vip); i < 3 {
+			if i > 0 {
+				load.PerSecond, load.UDP = 0, false
+			}
+			traffics = append(traffics, t.start(load))
+		}
+		var err error
 		holder, err = t.Move(t.ctx, vip)
 		t.must(err)
-		uncordon()
-	}
-	if holder.Name != first.Name {
-		t.must(fmt.Errorf("the moves began on %s and ended on %s", first.Name, holder.Name))
 	}
 	// The relay allows the holder, the owner of its bucket, and three former holders; a loop has no end.
 	t.record("times that the nodes receive one stray ACK", t.strayCopies(vip), ratio, atMost(5))
