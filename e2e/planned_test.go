@@ -77,6 +77,15 @@ func TestMovesAndDrains(t *testing.T) {
 		for _, traffic := range traffics {
 			f.unharmed(traffic)
 		}
+		f.await("the former holders to forget their closed connections", func() error {
+			for _, node := range f.Nodes() {
+				left := f.run(node.Host, "conntrack", "-L", "-p", "tcp", "-d", vip.String(), "--state", "TIME_WAIT")
+				if node.Name != first.Name && left != "" {
+					return fmt.Errorf("%s has %.200s", node.Name, left)
+				}
+			}
+			return nil
+		})
 	})
 	t.Run("an IPv6 move", func(t *testing.T) {
 		f := f.in(t)

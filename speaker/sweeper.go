@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/keeplb/keeplb/internal/record"
 	"github.com/keeplb/keeplb/speaker/internal/conntrack"
 	"github.com/keeplb/keeplb/speaker/internal/rules"
 )
@@ -75,9 +76,15 @@ func (s *sweeper) sweep(now time.Time) {
 	if !due && len(draining) == 0 {
 		return
 	}
-	open := map[netip.Addr]bool{}
+	open, leaving := map[netip.Addr]bool{}, map[netip.Addr]bool{}
+	for _, vip := range draining {
+		leaving[vip] = true
+	}
 	removed, err := conntrack.Sweep(func(flow conntrack.Flow) bool {
-		stale := due && policy.Stale(flow)
+		// If the VIP came back, a closed entry would make the packets of a newer connection from
+		// the same port INVALID, and those are never reset.
+		closed := leaving[flow.Listener.Addr()] && flow.Protocol == record.TCP && !flow.Open && s.marks.Outside(flow.Mark)
+		stale := closed || (due && policy.Stale(flow))
 		if !stale && flow.Open && s.marks.Outside(flow.Mark) {
 			open[flow.Listener.Addr()] = true
 		}
