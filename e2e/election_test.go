@@ -16,21 +16,16 @@ import (
 
 	"github.com/keeplb/keeplb/e2e/lab"
 	"github.com/keeplb/keeplb/e2e/rig"
-	"github.com/keeplb/keeplb/internal/election"
 	"github.com/keeplb/keeplb/internal/record"
 	"github.com/keeplb/keeplb/internal/report"
 )
 
-// blockInput drops packets on every node, until the function that it returns is called.
-func (f *fixture) blockInput(match ...string) (heal func()) {
-	edit := func(verb string) {
-		for _, node := range f.Nodes() {
-			f.run(node.Host, append([]string{"iptables", verb, "INPUT", "-j", "DROP"}, match...)...)
-		}
-	}
-	edit("-I")
-	heal = sync.OnceFunc(func() { edit("-D") })
+// fault keeps one of the rig's faults until the function that it returns is called, or the test ends.
+func (f *fixture) fault(undo rig.Undo, err error) (heal func()) {
+	f.t.Helper()
+	heal = sync.OnceFunc(func() { f.must(undo(f.ctx)) })
 	f.t.Cleanup(heal)
+	f.must(err)
 	return heal
 }
 
@@ -62,7 +57,7 @@ func TestElectionFaults(t *testing.T) {
 	}
 	t.Run("VRRP is blocked, and heals", func(t *testing.T) {
 		f := f.in(t)
-		heal := f.blockInput("-p", "112")
+		heal := f.fault(f.DropInput(f.ctx, "-p", "112"))
 		f.condition("web", metav1.ConditionFalse, "TwoHolders")
 		metrics, err := f.ControllerMetrics(f.ctx)
 		if f.must(err); metrics.Sum("keeplb_load_balancer_holders", fmt.Sprintf("vip=%q", vip)) != 2 {
@@ -106,11 +101,7 @@ func TestElectionFaults(t *testing.T) {
 		f := f.in(t)
 		holder, standby := f.pair(vip)
 		traffic := f.traffic(f.Steady(vip))
-		// A frozen speaker is the worst case: it is not restarted, and leaves no last word.
-		pids, err := rig.Programs(f.ctx, holder, "speaker")
-		f.must(err)
-		f.must(rig.Signal(f.ctx, holder, "STOP", pids...))
-		t.Cleanup(func() { f.must(rig.Signal(f.ctx, holder, "CONT", pids...)) })
+		f.fault(f.FreezeSpeaker(f.ctx, holder))
 		f.holds(standby, vip)
 		f.unharmed(traffic)
 	})
@@ -121,7 +112,7 @@ func TestUnicast(t *testing.T) {
 	f.must(f.Upgrade(f.ctx, "", "- --port=9461\n", "- --port=9461\n            - --unicast\n"))
 	t.Cleanup(func() { f.must(f.Upgrade(f.ctx, "")) })
 	f.must(f.AwaitKeeplb(f.ctx))
-	f.blockInput("-d", "224.0.0.0/4")
+	f.fault(f.DropInput(f.ctx, "-d", "224.0.0.0/4"))
 	vip := f.expose(f.app("web"), "web")
 	f.pair(vip)
 
@@ -154,14 +145,8 @@ func TestAddressConflict(t *testing.T) {
 	vip := netip.MustParseAddr("198.18.41.10")
 	f.subnets("subnets: [{name: contested, addresses: [198.18.41.10], autoAssign: false}]")
 	mac := strings.Fields(f.run(f.Neighbor, "ip", "-brief", "link", "show", "eth1"))[2]
-	squat := func() (leave func()) {
-		f.run(f.Neighbor, "ip", "address", "add", vip.String(), "dev", "eth1")
-		leave = sync.OnceFunc(func() { f.run(f.Neighbor, "ip", "address", "del", vip.String()+"/32", "dev", "eth1") })
-		t.Cleanup(leave)
-		return leave
-	}
 
-	leave := squat()
+	leave := f.fault(f.Squat(f.ctx, vip))
 	f.create(f.app("web", "n1"), "web", annotated("keeplb.io/subnet", "contested"))
 	f.await("both election pods to wait", func() error {
 		if roles := f.Roles(f.ctx, vip); len(roles[report.Faulted]) != 2 {
@@ -179,7 +164,7 @@ func TestAddressConflict(t *testing.T) {
 	f.answers(f.Client, "tcp", port80(vip))
 
 	holder := f.holder(vip)
-	leave = squat()
+	leave = f.fault(f.Squat(f.ctx, vip))
 	f.condition("web", metav1.ConditionFalse, "AddressConflict", mac, "also answers")
 	f.holds(holder, vip)
 	leave()
@@ -190,16 +175,10 @@ func TestForeignRouter(t *testing.T) {
 	f := parallel(t)
 	vip := f.expose(f.app("web", "n1"), "web")
 	f.pair(vip)
-	advertising, stop := context.WithCancel(f.ctx)
-	defer stop()
-	done := make(chan error, 1)
-	go func() {
-		done <- rig.Advertise(advertising, f.Neighbor, netip.MustParseAddr("198.18.1.50"), election.IdentityFor(vip))
-	}()
+	stop := f.fault(f.Usurp(f.ctx, vip))
 	f.condition("web", metav1.ConditionFalse, "ForeignRouter", "198.18.1.50")
 	f.event(f.ns, "web", "Warning ForeignRouter", "198.18.1.50")
 	stop()
-	f.must(<-done)
 	f.ready("web")
 	f.answers(f.Client, "tcp", port80(vip))
 }
