@@ -291,11 +291,10 @@ func (f *forwarder) apply(ctx context.Context, wanted map[rules.Family]rules.Rul
 	routing := f.applyRoutes()
 	failures, applied := []error{routing}, map[netip.Addr]string{}
 	for _, family := range families {
-		ofFamily := func(vip netip.Addr) bool { return vip.Is4() == (family == rules.IPv4) }
 		err := f.keepers[family].Apply(ctx, wanted[family])
 		kept := false
 		for vip, digest := range f.applied {
-			if err != nil && ofFamily(vip) {
+			if err != nil && familyOf(vip) == family {
 				applied[vip], kept = digest, true
 			}
 		}
@@ -304,7 +303,7 @@ func (f *forwarder) apply(ctx context.Context, wanted map[rules.Family]rules.Rul
 			failures = append(failures, err)
 		}
 		for _, b := range f.plan.Balancers {
-			if err == nil && ofFamily(b.VIP) {
+			if err == nil && familyOf(b.VIP) == family {
 				applied[b.VIP], fresh = b.Digest, fresh || f.applied[b.VIP] == ""
 			}
 		}
