@@ -2,8 +2,9 @@
 ARG BASE=debian:trixie-slim
 
 FROM ${BASE} AS packages
-RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends keepalived iptables netbase
+COPY hack/keepalived.sh /
+RUN bash /keepalived.sh /image "$(dpkg --print-architecture)" \
+ && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends iptables netbase
 COPY hack/image-root.sh /
 RUN bash /image-root.sh /image
 

@@ -4,13 +4,10 @@
 set -euo pipefail
 arch=$2
 
-dpkg --add-architecture "$arch"
-apt-get update
-DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends {keepalived,iptables}:"$arch" netbase binutils
+bash "$(dirname "$0")/keepalived.sh" "$1" "$arch"
+DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends iptables:"$arch" netbase
 
 # These answer image-root.sh's questions from the files and the package database.
-keepalived() { echo "Keepalived v$(command dpkg-query --show --showformat '${Version}' keepalived | cut -d: -f2)"; }
-
 ldd() {
   local -A seen=()
   local name files=("$@") libraries

@@ -24,10 +24,10 @@ cross_image() {
   # image.sh has fetched or made one of these.
   buildah inspect --type image "$base" &>/dev/null || base=debian:trixie-slim
   GOOS=linux GOARCH=$1 hack/build.sh "$context/dist/linux-$1" ./cmd/keeplb ./cmd/keeplb-vrrp
-  cp LICENSE hack/{image,cross}-root.sh "$context"
+  cp LICENSE hack/{image-root,cross-root,keepalived}.sh "$context"
   {
     echo "FROM --platform=linux/$native $base AS packages"
-    echo "COPY image-root.sh cross-root.sh /"
+    echo "COPY image-root.sh cross-root.sh keepalived.sh /"
     echo "RUN bash /cross-root.sh /image $1"
     sed -n '/^FROM scratch/,$p' Dockerfile
   } >"$context/Dockerfile"

@@ -1,17 +1,12 @@
 #!/usr/bin/env bash
-# image-root.sh FOLDER: runs inside the Dockerfile's first stage, and fills FOLDER with keepalived, iptables,
-# the libraries that they load, and those packages' licences. The image has no shell or package manager.
+# image-root.sh FOLDER: runs inside the Dockerfile's first stage, and adds to the keepalived in FOLDER iptables,
+# the libraries that both load, and those packages' licences. The image has no shell or package manager.
 set -euo pipefail
 root=$1
 
-keepalived --version 2>&1 | grep '^Keepalived v2\.3\.' || {
-  echo "the base image must provide keepalived 2.3: other versions elect differently" >&2
-  exit 1
-}
-
-programs=(/usr/sbin/keepalived /usr/sbin/xtables-{nft,legacy}-multi)
+programs=(/usr/sbin/xtables-{nft,legacy}-multi)
 extensions=(/usr/lib/*/xtables/*.so)
-mapfile -t libraries < <(ldd "${programs[@]}" "${extensions[@]}" | grep -oP '/\S+(?= \(0x)' | sort -u)
+mapfile -t libraries < <(ldd "$root/usr/sbin/keepalived" "${programs[@]}" "${extensions[@]}" | grep -oP '/\S+(?= \(0x)' | sort -u)
 
 mkdir -p "$root"/{etc,run,var,usr/local/bin,usr/share,var/lib/dpkg/status.d}
 mkdir -m 1777 "$root/tmp"
@@ -32,7 +27,7 @@ copy() {
   fi
 }
 for file in "${programs[@]}" "${extensions[@]}" "${libraries[@]}" /usr/sbin/ip{,6}tables-{nft,legacy}{,-save,-restore} \
-  /etc/{protocols,services,os-release,keepalived/keepalived.config-opts}; do
+  /etc/{protocols,services,os-release}; do
   copy "$file"
 done
 echo 'root:x:0:0:root:/:/sbin/nologin' >"$root/etc/passwd"

@@ -65,7 +65,7 @@ build() {
   GOOS=linux GOARCH=$arch hack/build.sh "dist/linux-$arch" ./cmd/keeplb ./cmd/keeplb-vrrp
   [[ -n ${BASE:-} ]] || choose_base
 
-  say "Building $IMAGE with $ENGINE (the first build installs packages, and takes a minute)"
+  say "Building $IMAGE with $ENGINE (the first build compiles keepalived, and takes a minute or two)"
   [[ $ENGINE == docker ]] || flags=(--layers)
   log=$("$ENGINE" build --force-rm "${flags[@]}" --build-arg BASE="$BASE" --build-arg TARGETARCH="$arch" --tag "$IMAGE" . 2>&1) ||
     die "the build failed:"$'\n'"$log"

@@ -3,6 +3,7 @@ package election
 import (
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -68,4 +69,11 @@ type Venue struct {
 func (v Venue) Equal(other Venue) bool {
 	return v.Identity == other.Identity && v.Interface == other.Interface && v.Source == other.Source &&
 		slices.Equal(v.Peers, other.Peers)
+}
+
+// PlainInterface reports whether a Venue can name the interface. The kernel also allows names that
+// keepalived or iptables would read as syntax.
+func PlainInterface(name string) bool {
+	const word = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+	return name != "" && len(name) <= 15 && strings.Contains(word, name[:1]) && strings.Trim(name, word+".-") == ""
 }

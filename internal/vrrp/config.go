@@ -3,7 +3,6 @@ package vrrp
 import (
 	"fmt"
 	"path/filepath"
-	"regexp"
 	"strings"
 
 	"github.com/keeplb/keeplb/internal/election"
@@ -18,15 +17,12 @@ const (
 	readyFile = "ready"
 )
 
-// The kernel allows names that keepalived's parser would read as syntax.
-var plainInterface = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,14}$`)
-
 // render returns keepalived.conf for one election that owns no address.
 //
 // Priority 254 makes the skew, and so a handover, about 1 ms. With nopreempt, nothing moves back.
 // vrrp_higher_prio_send_advert lets the winner of two masters learn of the contest.
 func render(venue election.Venue, dir string) (string, error) {
-	if !plainInterface.MatchString(venue.Interface) {
+	if !election.PlainInterface(venue.Interface) {
 		return "", fmt.Errorf("keepalived cannot name the interface %q; rename it with letters, digits, '.', '_' and '-'", venue.Interface)
 	}
 	if !venue.Identity.Valid() || !venue.Source.IsValid() {

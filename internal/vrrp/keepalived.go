@@ -38,8 +38,8 @@ func startKeepalived(program, dir string) (*keepalived, error) {
 	if err != nil {
 		return nil, err
 	}
-	cmd := exec.Command(program, "--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--dont-respawn",
-		"-f", in(confFile), "-p", in("parent.pid"), "-r", in(childFile), "-c", in("checkers.pid"), "-b", in("bfd.pid"))
+	cmd := exec.Command(program, "--dont-fork", "--log-console", "--no-syslog", "--dont-respawn",
+		"-f", in(confFile), "-p", in("parent.pid"), "-r", in(childFile))
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	cmd.Env = []string{"TMPDIR=" + dir}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}

@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"regexp"
 	"slices"
 
+	"github.com/keeplb/keeplb/internal/election"
 	"github.com/keeplb/keeplb/internal/record"
 	"github.com/keeplb/keeplb/speaker/internal/cluster"
 )
@@ -88,16 +88,13 @@ func Source(addresses []netip.Prefix) netip.Addr {
 	return local
 }
 
-// The kernel allows names that iptables or keepalived would read as syntax.
-var plainName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]*$`)
-
 // Choose returns the link for a VIP on node, or an error that names the fix.
 func (s Set) Choose(vip netip.Addr, network record.Network, node cluster.Node) (Link, error) {
 	link, err := s.choose(vip, network, node)
 	switch source := Source(link.Addresses); {
 	case err != nil:
 		return Link{}, err
-	case !plainName.MatchString(link.Name) || len(link.MAC) != 6:
+	case !election.PlainInterface(link.Name) || len(link.MAC) != 6:
 		return Link{}, fmt.Errorf("%q is not an Ethernet interface with a plain name; name another as the subnet's interface", link.Name)
 	case !source.IsValid() || (vip.Is4() && !source.Is4()):
 		return Link{}, fmt.Errorf("%s has no address for VRRP to send from; give the node an address on it", link.Name)
