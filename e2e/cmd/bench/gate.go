@@ -26,17 +26,12 @@ func gate(t *trial) {
 		return err
 	})
 	to := t.serveOnNeighbor()
-	for round := range 2 * t.trials {
+	for range t.trials {
 		for _, w := range workloads {
-			rates := map[bool]float64{}
-			for _, loaded := range []bool{round%2 == 0, round%2 != 0} {
-				if script(unload); loaded {
-					script(load)
-				}
-				rates[loaded], _ = t.wrk(w, to)
-				_ = t.Router.Command(t.ctx, "conntrack", "-F").Run()
-			}
-			t.record("unrelated "+w.name+", over that with no rules", rates[true]/rates[false], ratio, atLeast(0.95))
+			with := &contender{to: to, prepare: func() { script(unload + "\n" + load) }}
+			without := &contender{to: to, prepare: func() { script(unload) }}
+			t.race(w, with, without)
+			t.record("unrelated "+w.name+", over that with no rules", with.rate(w)/without.rate(w), ratio, atLeast(0.95))
 		}
 	}
 }

@@ -208,12 +208,12 @@ type passage struct{ rate, share float64 }
 
 func (t *trial) unrelated(state string, through, past netip.AddrPort) map[string][]passage {
 	passages := map[string][]passage{}
-	for round := range t.trials {
+	for range t.trials {
 		for _, w := range workloads {
-			rate, control := t.inTurn(round, w, through, past)
+			rate, share := t.compare(w, through, past)
 			t.record(state+": unrelated "+w.name+" through a node", rate, w.unit, high)
-			t.record(state+": "+w.name+" past the nodes", control, w.unit, high)
-			passages[w.name] = append(passages[w.name], passage{rate, rate / control})
+			t.record(state+": "+w.name+" past the nodes", rate/share, w.unit, high)
+			passages[w.name] = append(passages[w.name], passage{rate, share})
 		}
 	}
 	return passages

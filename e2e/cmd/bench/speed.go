@@ -4,10 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"regexp"
-	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -49,90 +45,6 @@ func firstAnswer(ctx context.Context, from lab.Host, to netip.AddrPort, pod stri
 	return at, nil
 }
 
-// workload is a way to run wrk.
-type workload struct {
-	name, path string
-	flags      []string
-	unit       unit
-	// perRequest turns requests into the unit.
-	perRequest float64
-}
-
-const downloadSize = 1_000_000
-
-var (
-	downloads   = workload{"throughput", fmt.Sprint("/bytes?n=", downloadSize), []string{"-c", "12"}, gigabits, downloadSize * 8 / 1e9}
-	connections = workload{"connections", "/", []string{"-c", "24", "-H", "Connection: close"}, perSecond, 1}
-	workloads   = []workload{downloads, connections}
-)
-
-var (
-	wrkTotals = regexp.MustCompile(`(?s)(\d+) requests in.*Requests/sec:\s*([\d.]+)`)
-	wrkErrors = regexp.MustCompile(`(Socket errors|Non-2xx).*`)
-	wrkPath   = sync.OnceValues(func() (string, error) { return lab.Tool(context.Background(), "wrk") })
-)
-
-// wrk runs a workload from the outside client, and returns its rate and its number of requests.
-func (t *trial) wrk(w workload, to netip.AddrPort) (rate, requests float64) {
-	program, err := wrkPath()
-	t.must(err)
-	duration := "2s"
-	if t.short {
-		duration = "1s"
-	}
-	out := t.on(t.Client, slices.Concat([]string{program, "-t", "1", "-d", duration}, w.flags, []string{"http://" + to.String() + w.path})...)
-	if totals := wrkTotals.FindStringSubmatch(out); totals != nil {
-		requests, _ = strconv.ParseFloat(totals[1], 64)
-		rate, _ = strconv.ParseFloat(totals[2], 64)
-	}
-	if requests == 0 {
-		t.must(fmt.Errorf("wrk got no answer from %s: %s", to, out))
-	}
-	if trouble := wrkErrors.FindString(out); trouble != "" {
-		t.note("wrk to %s, in %.0f requests: %s", to, requests, trouble)
-	}
-	return rate * w.perRequest, requests
-}
-
-// skipTimeWait stops the application's pods from keeping closed sockets, until the trial ends.
-// wrk would leave one on most ports of a masquerading node's address, and for a minute a new
-// connection that met one would need a second SYN, in whatever case came next.
-func (t *trial) skipTimeWait() {
-	const limit = "/proc/sys/net/ipv4/tcp_max_tw_buckets"
-	for _, pod := range t.pods() {
-		host, err := t.PodHost(pod.Namespace, pod.Name)
-		t.must(err)
-		set := func(ctx context.Context, value string) error {
-			_, err := host.Run(ctx, "sh", "-c", "echo "+strings.TrimSpace(value)+" >"+limit)
-			return err
-		}
-		was := t.on(host, "cat", limit)
-		t.fault(func(ctx context.Context) error { return set(ctx, was) }, set(t.ctx, "0"))
-	}
-}
-
-// forgetClosed empties conntrack of closed connections, which would slow whatever is measured next.
-func (t *trial) forgetClosed() {
-	for _, node := range t.Nodes() {
-		// It also fails when there is nothing to delete.
-		_ = node.Command(t.ctx, "conntrack", "-D", "-p", "tcp", "--state", "TIME_WAIT").Run()
-	}
-}
-
-// inTurn measures a and b. Their order alternates with the round, so that neither always runs on
-// the warmer machine.
-func (t *trial) inTurn(round int, w workload, a, b netip.AddrPort) (rateA, rateB float64) {
-	if round%2 == 1 {
-		rateB, rateA = t.inTurn(0, w, b, a)
-		return rateA, rateB
-	}
-	rateA, _ = t.wrk(w, a)
-	t.forgetClosed()
-	rateB, _ = t.wrk(w, b)
-	t.forgetClosed()
-	return rateA, rateB
-}
-
 // plainNodePort returns a NodePort of the application that no load balancer has a part in.
 func (t *trial) plainNodePort(node lab.Node) netip.AddrPort {
 	t.ensure("plain", nodePort)
@@ -152,14 +64,19 @@ func speed(t *trial) {
 	t.pair(pod)
 	t.againstNodePort("nodeport mode: ", web, atLeast(0.9))
 	t.againstNodePort("pod mode: ", pod, atLeast(1))
+	plain := t.plainNodePort(t.routedTo(pod))
+	for _, w := range workloads {
+		_, share := t.compare(w, plain, plain)
+		t.record("noise: a plain NodePort's "+w.name+" over its own", share, ratio, high)
+	}
 }
 
 func (t *trial) againstNodePort(prefix string, vip netip.Addr, goal target) {
 	plain := t.plainNodePort(t.routedTo(vip))
 	for _, w := range workloads {
-		ours, theirs := t.inTurn(t.number, w, port80(vip), plain)
-		t.record(prefix+w.name, ours, w.unit, high)
-		t.record(prefix+w.name+", over a plain NodePort's", ours/theirs, ratio, goal)
+		rate, share := t.compare(w, port80(vip), plain)
+		t.record(prefix+w.name, rate, w.unit, high)
+		t.record(prefix+w.name+", over a plain NodePort's", share, ratio, goal)
 	}
 }
 
@@ -179,21 +96,18 @@ func directReturn(t *trial) {
 		t.reaches(port80(vips[mode]), 2)
 		t.ready(mode)
 	}
-	if t.number%2 == 1 {
-		slices.Reverse(modes)
-	}
-	rates := map[string]float64{}
 	for _, mode := range modes {
 		sent, busy := t.sentBy(holder), t.machineBusy()
-		rate, requests := t.wrk(downloads, port80(vips[mode]))
+		load := &contender{to: port80(vips[mode])}
+		t.heat(downloads, []*contender{load})
 		busy = t.machineBusy() - busy
-		now, gigabytes := t.sentBy(holder), requests*downloadSize/1e9
-		rates[mode] = rate
-		t.record(mode+": throughput", rate, gigabits, high)
+		now, gigabytes := t.sentBy(holder), load.requests*downloadSize/1e9
 		t.record(mode+": bytes that the holder sends, per GB", (now.bytes-sent.bytes)/1e6/gigabytes, megabytes, low)
 		t.record(mode+": packets that the holder sends, per GB", (now.packets-sent.packets)/gigabytes, count, low)
 		t.record(mode+": CPU time of the whole machine, per GB", busy.Seconds()/gigabytes, seconds, low)
 	}
-	t.record("direct's throughput over nodeport's", rates["direct"]/rates["nodeport"], ratio, high)
+	rate, share := t.compare(downloads, port80(vips["direct"]), port80(vips["nodeport"]))
+	t.record("direct: throughput", rate, gigabits, high)
+	t.record("direct's throughput over nodeport's", share, ratio, high)
 	t.note("a packet is up to 64 KB here, as the lab's links offload segmentation")
 }

@@ -15,7 +15,7 @@ type unit string
 const (
 	seconds   unit = "%.2f s"
 	count     unit = "%.0f"
-	ratio     unit = "%.2f x"
+	ratio     unit = "%.3f x"
 	percent   unit = "%.1f %%"
 	megabytes unit = "%.1f MB"
 	gigabits  unit = "%.2f Gb/s"

@@ -1,0 +1,147 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"net/netip"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/keeplb/keeplb/e2e/lab"
+)
+
+// workload is a way to run wrk.
+type workload struct {
+	name, path string
+	flags      []string
+	unit       unit
+	// perRequest turns requests into the unit.
+	perRequest float64
+}
+
+const downloadSize = 1_000_000
+
+var (
+	downloads   = workload{"throughput", fmt.Sprint("/bytes?n=", downloadSize), []string{"-c", "12"}, gigabits, downloadSize * 8 / 1e9}
+	connections = workload{"connections", "/", []string{"-c", "24", "-H", "Connection: close"}, perSecond, 1}
+	workloads   = []workload{downloads, connections}
+)
+
+var (
+	wrkRequests = regexp.MustCompile(`(\d+) requests in`)
+	wrkErrors   = regexp.MustCompile(`(Socket errors|Non-2xx).*`)
+	wrkPath     = sync.OnceValues(func() (string, error) { return lab.Tool(context.Background(), "wrk") })
+)
+
+// A shared machine's speed wanders by a tenth from one second to the next, which is more than the
+// differences that matter here. So contenders take short turns, and all meet the same machine.
+const (
+	turn = 50 * time.Millisecond
+	// kube-proxy picks a pod at random, and a near one is faster. Each heat picks again.
+	heats, turnsInHeat = 4, 16
+)
+
+// contender is one side of a race.
+type contender struct {
+	to netip.AddrPort
+	// prepare, if set, runs before each of its turns, while all load is paused.
+	prepare func()
+
+	requests float64
+	ran      time.Duration
+}
+
+func (c *contender) rate(w workload) float64 { return c.requests / c.ran.Seconds() * w.perRequest }
+
+// race runs a workload from the outside client for each contender, in turns.
+func (t *trial) race(w workload, contenders ...*contender) {
+	n := heats
+	if t.short {
+		n = 1
+	}
+	for range n {
+		t.heat(w, contenders)
+		t.forgetClosed()
+		contenders = slices.Concat(contenders[1:], contenders[:1])
+	}
+}
+
+// heat gives each contender a wrk, which is stopped between its turns.
+func (t *trial) heat(w workload, contenders []*contender) {
+	program, err := wrkPath()
+	t.must(err)
+	ctx, kill := context.WithCancel(t.ctx)
+	defer kill()
+	loads, outputs := make([]*exec.Cmd, len(contenders)), make([]bytes.Buffer, len(contenders))
+	for range turnsInHeat {
+		for i, c := range contenders {
+			if c.prepare != nil {
+				c.prepare()
+			}
+			began := time.Now()
+			if loads[i] == nil {
+				loads[i] = t.Client.Command(ctx, slices.Concat([]string{program, "-t", "1", "-d", "2m"}, w.flags, []string{"http://" + c.to.String() + w.path})...)
+				loads[i].Stdout, loads[i].Stderr = &outputs[i], &outputs[i]
+				t.must(loads[i].Start())
+			}
+			t.must(loads[i].Process.Signal(syscall.SIGCONT))
+			t.sleep(turn)
+			t.must(loads[i].Process.Signal(syscall.SIGSTOP))
+			c.ran += time.Since(began)
+		}
+	}
+	for i, c := range contenders {
+		// wrk then ends at its overdue timer, and prints its totals.
+		t.must(loads[i].Process.Signal(syscall.SIGINT))
+		t.must(loads[i].Process.Signal(syscall.SIGCONT))
+		time.Sleep(turn)
+		_ = loads[i].Process.Signal(syscall.SIGINT) // the first may have gone to a thread that was not asleep
+		_ = loads[i].Wait()                         // its output tells
+		found := wrkRequests.FindStringSubmatch(outputs[i].String())
+		if found == nil || found[1] == "0" {
+			t.must(fmt.Errorf("wrk got no answer from %s: %s", c.to, &outputs[i]))
+		}
+		if trouble := wrkErrors.FindString(outputs[i].String()); trouble != "" {
+			t.note("wrk to %s, in %s requests: %s", c.to, found[1], trouble)
+		}
+		c.requests += number(found[1])
+	}
+}
+
+// compare returns the rate to a, and that over the rate to b.
+func (t *trial) compare(w workload, a, b netip.AddrPort) (rate, share float64) {
+	first, second := &contender{to: a}, &contender{to: b}
+	t.race(w, first, second)
+	return first.rate(w), first.rate(w) / second.rate(w)
+}
+
+// skipTimeWait stops the application's pods from keeping closed sockets, until the trial ends.
+// wrk would leave one on most ports of a masquerading node's address, and for a minute a new
+// connection that met one would need a second SYN, in whatever case came next.
+func (t *trial) skipTimeWait() {
+	const limit = "/proc/sys/net/ipv4/tcp_max_tw_buckets"
+	for _, pod := range t.pods() {
+		host, err := t.PodHost(pod.Namespace, pod.Name)
+		t.must(err)
+		set := func(ctx context.Context, value string) error {
+			_, err := host.Run(ctx, "sh", "-c", "echo "+strings.TrimSpace(value)+" >"+limit)
+			return err
+		}
+		was := t.on(host, "cat", limit)
+		t.fault(func(ctx context.Context) error { return set(ctx, was) }, set(t.ctx, "0"))
+	}
+}
+
+// forgetClosed empties conntrack of closed connections, which would slow whatever is measured next.
+func (t *trial) forgetClosed() {
+	for _, node := range t.Nodes() {
+		// It also fails when there is nothing to delete.
+		_ = node.Command(t.ctx, "conntrack", "-D", "-p", "tcp", "--state", "TIME_WAIT").Run()
+	}
+}
