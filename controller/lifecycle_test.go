@@ -1,7 +1,6 @@
 package controller
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -260,12 +259,7 @@ func TestElectionIdentitiesAreUniqueAndStable(t *testing.T) {
 
 func TestRefusedDeploymentIsReportedAndRetried(t *testing.T) {
 	homeLab(t, func(w *world) {
-		w.failing(func(verb, resource string) error {
-			if verb == "create" && resource == "deployments" {
-				return errors.New("exceeded quota")
-			}
-			return nil
-		})
+		w.refusing("create", "deployments", "exceeded quota")
 		w.add("web")
 		w.wantRefused("web", "DeploymentFailed", "Failed to create deployment ibm-system/ibm-cloud-provider-ip-192-0-2-1: exceeded quota")
 		w.want("errors are counted", w.metric("keeplb_controller_sync_errors_total") > 0, true)
@@ -275,17 +269,18 @@ func TestRefusedDeploymentIsReportedAndRetried(t *testing.T) {
 	})
 }
 
+// interruptMove stops web's move from 192.0.2.3 to 192.0.2.1 short of the status.
+func (w *world) interruptMove() {
+	w.t.Helper()
+	w.add("web", asking("192.0.2.3"))
+	w.refusing("patch", "services", "unavailable")
+	w.change("web", asking("192.0.2.1"))
+	w.want("Deployments", len(list[appsv1.Deployment](w)), 2)
+}
+
 func TestMoveInterruptedBeforeTheStatusIsWritten(t *testing.T) {
 	homeLab(t, func(w *world) {
-		w.add("web", asking("192.0.2.3"))
-		w.failing(func(verb, resource string) error {
-			if verb == "patch" && resource == "services" {
-				return errors.New("unavailable")
-			}
-			return nil
-		})
-		w.change("web", asking("192.0.2.1"))
-		w.want("Deployments", len(list[appsv1.Deployment](w)), 2)
+		w.interruptMove()
 		w.stop()
 		w.failing(nil)
 		w.change("web", asking(""))
@@ -297,14 +292,7 @@ func TestMoveInterruptedBeforeTheStatusIsWritten(t *testing.T) {
 
 func TestInterruptedMoveIsFinished(t *testing.T) {
 	homeLab(t, func(w *world) {
-		w.add("web", asking("192.0.2.3"))
-		w.failing(func(verb, resource string) error {
-			if verb == "patch" && resource == "services" {
-				return errors.New("unavailable")
-			}
-			return nil
-		})
-		w.change("web", asking("192.0.2.1"))
+		w.interruptMove()
 		w.failing(nil)
 		w.pass(time.Minute)
 		w.wantAddresses("web", "192.0.2.1")

@@ -3,6 +3,7 @@ package controller
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -140,6 +141,16 @@ func exceptEvents(writes []string) []string {
 
 func (w *world) failing(fail func(verb, resource string) error) {
 	w.locked(func() error { w.api.fail = fail; return nil })
+}
+
+// refusing makes one kind of request fail with the text.
+func (w *world) refusing(verb, resource, text string) {
+	w.failing(func(v, r string) error {
+		if v == verb && r == resource {
+			return errors.New(text)
+		}
+		return nil
+	})
 }
 
 // idleListener accepts nothing.
