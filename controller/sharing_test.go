@@ -87,6 +87,27 @@ func TestSharersComeAndGo(t *testing.T) {
 	})
 }
 
+func TestOnlyTheFirstComersNamespacePauses(t *testing.T) {
+	const pause, ignored = "keeplb.io/paused=true", "keeplb.io/paused is ignored"
+	homeLab(t, func(w *world) {
+		w.add("first", annotated(shareKey, consentToB))
+		w.add("b/guest", ports(81), annotated(shareKey, pause))
+		w.want("paused by a guest", w.record(firstIPOnly).Paused, false)
+		w.wantCondition("b/guest", "Serving", ignored)
+		w.wantEvent("b/guest", "CheckRequest", ignored, firstIPOnly)
+
+		w.add("neighbour", ports(82), annotated(shareKey, pause))
+		w.want("paused by a neighbour", w.record(firstIPOnly).Paused, true)
+		w.want("warnings of the neighbour", w.count("neighbour", ignored), 0)
+		w.remove("neighbour")
+		w.want("paused once the neighbour has left", w.record(firstIPOnly).Paused, false)
+
+		w.remove("first")
+		w.want("paused by the heir", w.record(firstIPOnly).Paused, true)
+		w.want("the heir is still warned", containsAll(w.condition("b/guest").Message, []string{ignored}), false)
+	})
+}
+
 func TestLiveServicesBeginToShare(t *testing.T) {
 	homeLab(t, func(w *world) {
 		w.add("a")

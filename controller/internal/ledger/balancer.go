@@ -137,9 +137,12 @@ func (b Balancer) Without(key string) Balancer {
 }
 
 func (b Balancer) repaused() Balancer {
-	b.Paused = slices.ContainsFunc(b.Services, func(s record.Service) bool { return b.Terms[s.Key()].Paused })
+	b.Paused = slices.ContainsFunc(b.Services, func(s record.Service) bool { return b.Terms[s.Key()].Paused && b.mayPause(s.Namespace) })
 	return b
 }
+
+// mayPause is for the first comer's namespace alone: consent to share a port is none to switch off repair.
+func (b Balancer) mayPause(namespace string) bool { return b.Services[0].Namespace == namespace }
 
 // clash is a listener that another Service has.
 type clash struct {

@@ -107,7 +107,13 @@ func (p *planner) settleFor(lacking map[corev1.IPFamily]*Refusal, established bo
 	}
 }
 
-func (p *planner) grant(b Balancer) { p.plan.Balancers = append(p.plan.Balancers, p.Refresh(b)) }
+func (p *planner) grant(b Balancer) {
+	if p.terms.Paused && !b.mayPause(p.service.Namespace) {
+		p.note("%s is ignored for %s, which belongs to a Service in another namespace. "+
+			"Remove the annotation, and ask that Service's owner to pause the address.", request.KeyPaused, b.VIP)
+	}
+	p.plan.Balancers = append(p.plan.Balancers, p.Refresh(b))
+}
 
 func (p *planner) refuse(r *Refusal) {
 	if !slices.Contains(p.plan.Refusals, *r) {
