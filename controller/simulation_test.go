@@ -80,7 +80,10 @@ func (w *world) simulate() {
 	deployments, nodes := list[appsv1.Deployment](w), list[corev1.Node](w)
 	if !w.frozen {
 		for _, pod := range list[corev1.Pod](w) {
-			owned := func(d *appsv1.Deployment) bool { return string(d.UID) == pod.Annotations["deployment"] }
+			// A deletion in the foreground takes the pods, and never ends, as with a pod on a dead node.
+			owned := func(d *appsv1.Deployment) bool {
+				return string(d.UID) == pod.Annotations["deployment"] && !slices.Contains(d.Finalizers, metav1.FinalizerDeleteDependents)
+			}
 			if pod.Annotations["deployment"] != "" && !slices.ContainsFunc(deployments, owned) {
 				w.delete(pod)
 				w.steps++
@@ -88,6 +91,9 @@ func (w *world) simulate() {
 		}
 		pods := list[corev1.Pod](w)
 		for _, d := range deployments {
+			if d.DeletionTimestamp != nil {
+				continue
+			}
 			w.roll(d, nodes, slices.DeleteFunc(slices.Clone(pods), func(pod *corev1.Pod) bool { return pod.Annotations["deployment"] != string(d.UID) }))
 		}
 	}

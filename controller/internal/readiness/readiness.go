@@ -165,6 +165,9 @@ func (f Facts) noHolder(service record.Service) Verdict {
 	switch {
 	case f.Deployment == nil:
 		return because(DeploymentMissing, "Deployment %s is missing. keeplb restores it, unless the Service has keeplb.io/paused.", name)
+	case f.Deployment.DeletionTimestamp != nil:
+		return because(DeploymentMissing, "Deployment %s is being deleted, and waits for its finalizers: %s. If this lasts, remove them. "+
+			"keeplb then restores it, unless the Service has keeplb.io/paused.", name, strings.Join(f.Deployment.Finalizers, ", "))
 	case f.Candidates.Why != "":
 		return because(NoEligibleNodes, "%s", f.Candidates.Why)
 	case f.Deployment.Spec.Replicas != nil && *f.Deployment.Spec.Replicas == 0:

@@ -21,6 +21,9 @@ import (
 
 // writeDeployment creates or updates the load balancer's Deployment, if anything differs.
 func (r *reconciler) writeDeployment(ctx context.Context, b ledger.Balancer) error {
+	if err := r.hastenDeletion(ctx, b); err != nil {
+		return err
+	}
 	state, live := r.stateAt(b.VIP), r.cluster.Deployment(b.VIP)
 	switch {
 	case live == nil && b.Paused && state.seen != nil:
@@ -52,6 +55,29 @@ func (r *reconciler) writeDeployment(ctx context.Context, b ledger.Balancer) err
 		r.tellRepaired(b, live, wanted)
 	}
 	state.seen, state.written = written, written
+	return nil
+}
+
+// hastenDeletion frees the name of a Deployment that is being deleted, so that it can be restored.
+func (r *reconciler) hastenDeletion(ctx context.Context, b ledger.Balancer) error {
+	live := r.cluster.Deployment(b.VIP)
+	if live == nil || b.Paused {
+		return nil
+	}
+	hastened, ok := deployment.Hasten(live)
+	if !ok {
+		return nil
+	}
+	r.stateAt(b.VIP).seen = live
+	written, err := r.Client.AppsV1().Deployments(record.Namespace).Update(ctx, hastened, metav1.UpdateOptions{})
+	switch {
+	case err != nil && !apierrors.IsNotFound(err):
+		return fmt.Errorf("finish the deletion of deployment %s: %w", mirror.Key(live), err)
+	case err != nil || len(hastened.Finalizers) == 0:
+		r.cluster.Deployments.Deleted(live)
+	default:
+		r.cluster.Deployments.Wrote(written)
+	}
 	return nil
 }
 
