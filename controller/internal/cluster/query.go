@@ -42,6 +42,9 @@ func (c *Cluster) Uses(addr netip.Addr) []ledger.Use {
 		}
 		uses = append(uses, use)
 	}
+	if c.HasNamesake(addr) {
+		uses = append(uses, ledger.Use{Kind: ledger.Namesake})
+	}
 	if len(c.Pods.Find(term)) > 0 {
 		uses = append(uses, ledger.Use{Kind: ledger.Pod})
 	}
@@ -59,6 +62,16 @@ func first[T any](objects []*T) *T {
 // Deployment returns a VIP's Deployment, or nil.
 func (c *Cluster) Deployment(vip netip.Addr) *appsv1.Deployment {
 	return first(c.Deployments.Find(vip.String()))
+}
+
+// HasNamesake reports whether a Deployment that is no load balancer's has the name of the VIP's.
+func (c *Cluster) HasNamesake(vip netip.Addr) bool {
+	d := c.Deployments.Get(record.Namespace + "/" + record.DeploymentName(vip))
+	if d == nil {
+		return false
+	}
+	_, _, ours := deployment.Identify(d)
+	return !ours
 }
 
 // Owner returns the Service that an owner label stands for, or nil.

@@ -161,8 +161,8 @@ func (c *Cluster) labelChanged(labels map[string]string) {
 
 func (c *Cluster) deploymentChanged(before, after *appsv1.Deployment) {
 	for _, d := range sides(before, after) {
-		if vip, _, ok := deployment.Identify(d); ok {
-			if before == nil || after == nil {
+		if vip, ok := deployment.ParseName(d.Name); ok {
+			if before == nil || after == nil || before.UID != after.UID {
 				c.listener.UseChanged(vip)
 			}
 			c.listener.BalancerChanged(vip)

@@ -58,6 +58,8 @@ func (p *planner) adopt(vip netip.Addr) (Balancer, *Refusal) {
 			owner = use.Owner
 		// Of two Services of ours with this status, the second will have to join the first.
 		case use.Kind == Pod, use.Kind == Status && use.Ours:
+		// A namesake costs no Service its address. It is reported when the Deployment cannot be written.
+		case use.Kind == Namesake:
 		// Any tenant can name an external IP, which must not cost another Service the address that we gave it.
 		case use.Kind == ExternalIP && (use.Name == p.key || p.servedBefore(vip)):
 		default:

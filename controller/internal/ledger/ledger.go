@@ -51,6 +51,7 @@ const (
 	ExternalIP  UseKind = "an external IP of another Service"
 	Status      UseKind = "in the status of another Service"
 	Deployment  UseKind = "held by another load balancer's Deployment"
+	Namesake    UseKind = "in the name of another Deployment"
 	Pod         UseKind = "in the label of a pod in " + record.Namespace + " that has yet to stop"
 )
 
@@ -79,6 +80,8 @@ type Ledger struct {
 
 	// former remembers the address that a Service last had in each family.
 	former map[tenancy]departure
+	// namesakes has the addresses with a Namesake, as of their last review.
+	namesakes map[netip.Addr]bool
 }
 
 type tenancy struct {
@@ -96,7 +99,7 @@ func New(cluster Cluster, options Options) *Ledger {
 	return &Ledger{
 		cluster: cluster, options: options, pools: pool.Read(nil), allocator: ipam.NewAllocator(nil),
 		balancers: map[netip.Addr]Balancer{}, byService: index{}, byShareKey: index{},
-		identities: map[election.Identity]int{}, former: map[tenancy]departure{},
+		identities: map[election.Identity]int{}, former: map[tenancy]departure{}, namesakes: map[netip.Addr]bool{},
 	}
 }
 
@@ -111,7 +114,11 @@ func (l *Ledger) Allocator() *ipam.Allocator { return l.allocator }
 
 // Review looks afresh at whether an address is in use. It reports whether the pool has gained it.
 func (l *Ledger) Review(addr netip.Addr) (freed bool) {
-	if _, ours := l.balancers[addr]; ours || len(l.cluster.Uses(addr)) > 0 {
+	uses := l.cluster.Uses(addr)
+	if delete(l.namesakes, addr); slices.ContainsFunc(uses, func(use Use) bool { return use.Kind == Namesake }) {
+		l.namesakes[addr] = true
+	}
+	if _, ours := l.balancers[addr]; ours || len(uses) > 0 {
 		l.allocator.Hold(addr, inUse)
 		return false
 	}

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -51,10 +52,30 @@ func (p *planner) explain(e *ipam.Error, noNodes string) *Refusal {
 	if e.Request.Address.IsValid() {
 		parts = append(parts, "("+p.obstacle(e, noNodes)+")")
 	}
+	if vip, ok := p.blockedByNamesake(e.Request); ok {
+		parts = append(parts, NamesakeText(vip))
+	}
 	if len(unreadable) > 0 {
 		parts = append(parts, fmt.Sprintf("ConfigMap %s cannot be read, so its subnets do not count; see its events.", unreadable[0].ConfigMap()))
 	}
 	return &Refusal{Reason: reason, Message: strings.Join(parts, " ")}
+}
+
+// blockedByNamesake returns the lowest address that suits the request and has a namesake.
+func (p *planner) blockedByNamesake(wish ipam.Request) (netip.Addr, bool) {
+	for _, vip := range slices.SortedFunc(maps.Keys(p.namesakes), netip.Addr.Compare) {
+		subnet := p.pools.Pool.Find(vip, wish.Reserved)
+		if subnet != nil && p.inFamily(vip) && (vip == wish.Address || !wish.Address.IsValid()) && wish.Mismatch(subnet) == "" {
+			return vip, true
+		}
+	}
+	return netip.Addr{}, false
+}
+
+// NamesakeText gives the cause and the fix for an address that has a Namesake.
+func NamesakeText(vip netip.Addr) string {
+	return fmt.Sprintf("Deployment %s/%s has the name that the load balancer of %s needs, and its selector shows that it is not keeplb's. "+
+		"Delete it, or recreate it under another name.", record.Namespace, record.DeploymentName(vip), vip)
 }
 
 func (p *planner) noPool() *Refusal {

@@ -20,6 +20,8 @@ type balancerState struct {
 	seen *appsv1.Deployment
 	// written is the API server's answer to our last write.
 	written *appsv1.Deployment
+	// taken is since when the API server has said that a Deployment which we do not see exists.
+	taken time.Time
 	// doomed is since when the load balancer has been released, or without an owner.
 	doomed time.Time
 	// recalled says that a release has been written for speakers that kept the VIP.

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"maps"
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -51,7 +52,8 @@ func (r *reconciler) writeDeployment(ctx context.Context, b ledger.Balancer) err
 		return fmt.Errorf("update deployment %s: %w", mirror.Key(live), err)
 	}
 	r.cluster.Deployments.Wrote(written)
-	if state.written == nil || state.written.Generation != live.Generation {
+	// An edit of the labels leaves the generation as it is.
+	if state.written == nil || state.written.Generation != live.Generation || !maps.Equal(state.written.Labels, live.Labels) {
 		r.tellRepaired(b, live, wanted)
 	}
 	state.seen, state.written = written, written
@@ -101,8 +103,18 @@ func (r *reconciler) createDeployment(ctx context.Context, b ledger.Balancer, st
 	if _, known := r.ledger.Get(b.VIP); known && !b.Released() {
 		lost = state.seen
 	}
+	if r.cluster.HasNamesake(b.VIP) {
+		if b.Released() {
+			return nil // speakers give up a vanished Deployment by themselves
+		}
+		return nameTakenError(ledger.NamesakeText(b.VIP))
+	}
 	wanted := r.newDeployment(b, lost)
 	written, err := r.Client.AppsV1().Deployments(record.Namespace).Create(ctx, wanted, metav1.CreateOptions{})
+	if state.outlastsARace(err, time.Now()) {
+		return nameTakenError(fmt.Sprintf("Deployment %s cannot be created, because an earlier one still has the name. "+
+			"If that one is being deleted, remove its finalizers.", mirror.Key(wanted)))
+	}
 	if err != nil {
 		return fmt.Errorf("create deployment %s: %w", mirror.Key(wanted), err)
 	}
@@ -140,7 +152,8 @@ func (r *reconciler) newDeployment(b ledger.Balancer, lost *appsv1.Deployment) *
 
 func (r *reconciler) tellRepaired(b ledger.Balancer, live, wanted *appsv1.Deployment) {
 	drift, _ := deployment.Drift(live)
-	if len(drift) == 0 || equality.Semantic.DeepEqual(live.Spec, wanted.Spec) {
+	relabelled := !b.Paused && !maps.Equal(live.Labels, wanted.Labels)
+	if len(drift) == 0 || (!relabelled && equality.Semantic.DeepEqual(live.Spec, wanted.Spec)) {
 		return
 	}
 	var paths []string

@@ -134,6 +134,10 @@ func (r *reconciler) serve(ctx context.Context, service *corev1.Service) error {
 		return ignoreGone(err)
 	}
 	if err != nil {
+		for _, b := range plan.Balancers {
+			plan.Awaited = append(plan.Awaited, b.VIP) // a namesake's end need not wait for the next retry
+		}
+		r.wait(state, plan.Wanting, plan.Awaited)
 		plan = ledger.Plan{Refusals: append(plan.Refusals, ledger.Refusal{Reason: readiness.DeploymentFailed, Message: failure(err)})}
 	}
 	r.warnOfRequest(service, plan, wish.Warnings)
@@ -224,5 +228,8 @@ func (r *reconciler) warnOfRequest(service *corev1.Service, plan ledger.Plan, re
 
 // failure words an API error as IBM does: "Failed to create deployment …".
 func failure(err error) string {
+	if taken, ok := errors.AsType[nameTakenError](err); ok {
+		return "Failed to create deployment. " + taken.Error()
+	}
 	return fmt.Sprintf("Failed to %v. keeplb keeps trying; check its permissions, and the quotas and admission rules of namespace %s.", err, record.Namespace)
 }
