@@ -41,6 +41,8 @@ type api struct {
 	fail func(verb, resource string) error
 	// admit can change a Deployment that is being written, as a webhook does.
 	admit func(*appsv1.Deployment)
+	// banned is an image that a policy allows in no Deployment.
+	banned string
 }
 
 func newAPI() *api {
@@ -117,8 +119,12 @@ func (a *api) check(object apiObject) error {
 	if size > 256<<10 {
 		return errors.New("annotations are too long")
 	}
-	if d, ok := object.(*appsv1.Deployment); ok && a.admit != nil {
+	d, ok := object.(*appsv1.Deployment)
+	if ok && a.admit != nil {
 		a.admit(d)
+	}
+	if ok && a.banned != "" && d.Spec.Template.Spec.Containers[0].Image == a.banned {
+		return errors.New("the policy bans this image")
 	}
 	return nil
 }

@@ -81,7 +81,11 @@ func (r *reconciler) syncBalancer(ctx context.Context, vip netip.Addr) error {
 	live := r.cluster.Deployment(vip)
 	layout := r.arrange(b, live)
 	r.measure(b, layout)
-	if err != nil || live == nil || live.DeletionTimestamp != nil || b.Paused {
+	if live == nil || live.DeletionTimestamp != nil {
+		r.upgradeWithout(b, err)
+		return err
+	}
+	if err != nil || b.Paused {
 		return err
 	}
 	if err := r.writeBudget(ctx, live, len(layout.Room) >= 2 && layout.Replicas >= 2); err != nil {

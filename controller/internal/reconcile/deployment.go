@@ -48,6 +48,10 @@ func (r *reconciler) writeDeployment(ctx context.Context, b ledger.Balancer) err
 		r.cluster.Deployments.Deleted(live)
 		return r.writeDeployment(ctx, b)
 	}
+	if err != nil && !raced(err) && ctx.Err() == nil && r.startsUpgrade(b.VIP, live, wanted) {
+		r.noteRefusal(b.VIP, err)
+		return r.writeDeployment(ctx, b) // edits and repairs go on in the old release
+	}
 	if err != nil {
 		return fmt.Errorf("update deployment %s: %w", mirror.Key(live), err)
 	}

@@ -17,11 +17,7 @@ import (
 	"github.com/keeplb/keeplb/internal/deployment"
 )
 
-const (
-	maxBatch = 5
-	// haltAfter is when a Deployment that holds up the upgrade is reported.
-	haltAfter = time.Minute
-)
+const maxBatch = 5
 
 // shapeOf returns the shape that a live Deployment should have now. It returns false if its spec
 // must be left alone.
@@ -31,6 +27,7 @@ func (r *reconciler) shapeOf(b ledger.Balancer, live *appsv1.Deployment) (deploy
 	shape := deployment.Shape{Settings: r.settings, Release: r.release, Placement: l.Placement}
 	switch {
 	case !ours || before.Release == r.release:
+		r.forgetRefusal(b.VIP)
 		if !before.Upgrading.IsZero() && !r.upgraded(b, live, l, before.Upgrading) {
 			shape.Upgrading = before.Upgrading
 		} else {
@@ -40,7 +37,7 @@ func (r *reconciler) shapeOf(b ledger.Balancer, live *appsv1.Deployment) (deploy
 		r.endUpgrade(b.VIP)
 	case !l.serving() && !r.rollout.flying[b.VIP]:
 		r.endUpgrade(b.VIP) // nothing can break, and nothing can be learnt
-	case r.imageArrived(b, live, l, before) && r.rollout.admit(b.VIP):
+	case !r.backsOff(b, live) && r.imageArrived(b, live, l, before) && r.rollout.admit(b.VIP):
 		shape.Upgrading = time.Now().UTC().Truncate(time.Second)
 	case !before.Reproducible():
 		return shape, false
@@ -96,17 +93,7 @@ func (r *reconciler) upgraded(b ledger.Balancer, live *appsv1.Deployment, l layo
 		}
 		return true
 	}
-	if left := haltAfter - time.Since(since); left > 0 {
-		r.inbox.balancerAfter(b.VIP, left)
-		return false
-	}
-	var warnings []events.Warning
-	for _, object := range r.audience(b, live) {
-		warnings = append(warnings, events.Warning{Object: object, Reason: events.UpgradeHalted, Message: fmt.Sprintf(
-			"The upgrade to image %s has halted, because the new pods of Deployment %s are not ready. "+
-				"It goes on when they are; otherwise roll keeplb back.", r.settings.Image, mirror.Key(live))})
-	}
-	r.events.Stand(upgradeTopic+b.VIP.String(), warnings...)
+	r.reportHalt(b, live, since, unreadyCause(live))
 	return false
 }
 
@@ -120,13 +107,15 @@ func (r *reconciler) endUpgrade(vip netip.Addr) {
 type rollout struct {
 	// flying have been changed, queued wait for a batch, and gated wait for the image.
 	flying, queued, gated map[netip.Addr]bool
+	// refused are those in flight whose change the API server has not accepted.
+	refused map[netip.Addr]refusal
 	// seats is how many more the current batch takes.
 	seats    int
 	finished int
 }
 
 func newRollout() rollout {
-	return rollout{flying: map[netip.Addr]bool{}, queued: map[netip.Addr]bool{}, gated: map[netip.Addr]bool{}}
+	return rollout{flying: map[netip.Addr]bool{}, queued: map[netip.Addr]bool{}, gated: map[netip.Addr]bool{}, refused: map[netip.Addr]refusal{}}
 }
 
 // resume takes on an upgrade that an earlier leader began.
@@ -159,6 +148,7 @@ func (o *rollout) gate(vip netip.Addr, in *inbox) {
 
 func (o *rollout) drop(vip netip.Addr, in *inbox) {
 	delete(o.gated, vip)
+	delete(o.refused, vip)
 	if o.flying[vip] || o.queued[vip] {
 		delete(o.flying, vip)
 		delete(o.queued, vip)
