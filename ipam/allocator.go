@@ -59,14 +59,19 @@ func (a *Allocator) SetPool(pool *Pool) {
 		pool = &Pool{}
 	}
 	held, freed := setOfKeys(a.holders), setOfKeys(a.freedAt)
-	a.pool, a.stocks, a.open = pool, map[stockKey]*stock{}, map[Family][]*stock{}
+	a.pool, a.stocks, a.open = pool, make(map[stockKey]*stock, len(pool.subnets)), map[Family][]*stock{}
 	for position, s := range pool.subnets {
 		for _, family := range []Family{IPv4, IPv6} {
-			st := &stock{stockKey: stockKey{s, family}, position: position}
-			st.free = set(s.Addresses).of(family).without(held)
+			addresses := set(s.Addresses).of(family)
+			if len(addresses) == 0 {
+				continue
+			}
+			st := &stock{stockKey: stockKey{s, family}, position: position, free: addresses.without(held)}
 			st.fresh = st.free.without(freed)
 			a.stocks[st.stockKey] = st
-			a.file(st)
+			if len(st.fresh) > 0 {
+				a.open[family] = append(a.open[family], st)
+			}
 		}
 	}
 }
@@ -136,12 +141,26 @@ func (a *Allocator) Count(s *Subnet) (free, used *big.Int) {
 // restock changes each stock that addr belongs to.
 func (a *Allocator) restock(addr netip.Addr, change func(*stock)) {
 	for _, reserved := range []bool{false, true} {
-		if s := a.pool.lookup(addr, reserved); s != nil {
-			st := a.stocks[stockKey{s, FamilyOf(addr)}]
-			change(st)
-			a.file(st)
+		if st := a.stockOf(addr, reserved); st != nil {
+			wasOpen := len(st.fresh) > 0
+			if change(st); wasOpen != (len(st.fresh) > 0) {
+				a.file(st)
+			}
 		}
 	}
+}
+
+// stockOf returns the ordinary or the reserved stock of addr, or nil.
+func (a *Allocator) stockOf(addr netip.Addr, reserved bool) *stock {
+	family := FamilyOf(addr)
+	// Most holds are of the address that Pick has just offered, which needs no search.
+	if open := a.open[family]; len(open) > 0 && open[0].subnet.Reserved == reserved && open[0].fresh[0].First == addr {
+		return open[0]
+	}
+	if s := a.pool.lookup(addr, reserved); s != nil {
+		return a.stocks[stockKey{s, family}]
+	}
+	return nil
 }
 
 // file keeps a stock in open exactly while it has a fresh address.

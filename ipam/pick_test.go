@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
+
+	"github.com/keeplb/keeplb/internal/growthtest"
 )
 
 func take(t *testing.T, a *Allocator, r Request, want string) {
@@ -114,26 +116,33 @@ func TestFreeListIsBounded(t *testing.T) {
 
 // BenchmarkAllocate reports the time per Service, which should not grow with their number.
 func BenchmarkAllocate(b *testing.B) {
-	for _, services := range []int{1_000, 10_000} {
-		var portable []Subnet
-		for i := range services / 5 {
-			prefix := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(i >> 8), byte(i), 0}), 29)
-			portable = append(portable, Subnet{Addresses: []Range{Hosts(prefix)}, CIDRs: []netip.Prefix{prefix}})
-		}
-		for name, p := range map[string]*Pool{"one-8": poolOf(Subnet{Addresses: ranges("10.0.0.0/8")}), "many-29s": poolOf(portable...)} {
-			b.Run(fmt.Sprintf("%s/%d", name, services), func(b *testing.B) {
-				for b.Loop() {
-					a := NewAllocator(p)
-					for range services {
-						addr, _, err := a.Pick(Request{}, nil)
-						if err != nil {
-							b.Fatal(err)
-						}
-						a.Hold(addr, "service")
-					}
+	b.Run("one-8", func(b *testing.B) {
+		allocate(b, func(int) *Pool { return poolOf(Subnet{Addresses: ranges("10.0.0.0/8")}) })
+	})
+	b.Run("many-29s", func(b *testing.B) {
+		allocate(b, func(services int) *Pool {
+			var portable []Subnet
+			for i := range services / 5 {
+				prefix := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(i >> 8), byte(i), 0}), 29)
+				portable = append(portable, Subnet{Addresses: []Range{Hosts(prefix)}, CIDRs: []netip.Prefix{prefix}})
+			}
+			return poolOf(portable...)
+		})
+	})
+}
+
+func allocate(b *testing.B, poolFor func(services int) *Pool) {
+	growthtest.Measure(b, func(services int) func() {
+		p := poolFor(services)
+		return func() {
+			a := NewAllocator(p)
+			for range services {
+				addr, _, err := a.Pick(Request{}, nil)
+				if err != nil {
+					b.Fatal(err)
 				}
-				b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*services), "ns/service")
-			})
+				a.Hold(addr, "service")
+			}
 		}
-	}
+	})
 }

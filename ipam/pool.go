@@ -95,6 +95,9 @@ func (p *Pool) index(reserved bool) *[]owned {
 }
 
 func (p *Pool) lookup(addr netip.Addr, reserved bool) *Subnet {
+	if !addr.IsValid() {
+		return nil
+	}
 	index := *p.index(reserved)
 	i := sort.Search(len(index), func(i int) bool { return !index[i].Last.Less(addr) })
 	if i < len(index) && index[i].Contains(addr) {

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/keeplb/keeplb/internal/growthtest"
 	"github.com/keeplb/keeplb/internal/record"
 	"github.com/keeplb/keeplb/internal/report"
 	"github.com/keeplb/keeplb/speaker/internal/cluster"
@@ -59,30 +60,18 @@ func largeCluster(services int) plan.Inputs {
 	return in
 }
 
-func forEachSize(b *testing.B, run func(*testing.B, plan.Inputs)) {
-	for _, services := range []int{1000, 10000} {
-		b.Run(fmt.Sprint("services=", services), func(b *testing.B) {
-			b.ReportAllocs()
-			run(b, largeCluster(services))
-		})
-	}
-}
-
 // BenchmarkPlan measures a running speaker, which remembers its last plan.
 func BenchmarkPlan(b *testing.B) {
-	forEachSize(b, func(b *testing.B, in plan.Inputs) {
+	growthtest.Measure(b, func(services int) func() {
+		in := largeCluster(services)
 		_, memory := plan.Make(in, plan.Memory{})
-		for b.Loop() {
-			_, memory = plan.Make(in, memory)
-		}
+		return func() { _, memory = plan.Make(in, memory) }
 	})
 }
 
 func BenchmarkRender(b *testing.B) {
-	forEachSize(b, func(b *testing.B, in plan.Inputs) {
-		p, _ := plan.Make(in, plan.Memory{})
-		for b.Loop() {
-			rules.Render(p, rules.IPv4, 0x7f)
-		}
+	growthtest.Measure(b, func(services int) func() {
+		p, _ := plan.Make(largeCluster(services), plan.Memory{})
+		return func() { rules.Render(p, rules.IPv4, 0x7f) }
 	})
 }

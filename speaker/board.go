@@ -182,7 +182,7 @@ func (b *board) loadBalancer(planned plan.Balancer) report.LoadBalancer {
 		worst := report.Service{Service: s.Key}
 		for i, l := range s.Listeners {
 			if up := l.Up(); i == 0 || up < worst.MembersUp {
-				worst.MembersUp, worst.Members = up, len(l.Members)
+				worst.MembersUp, worst.Members = up, len(l.Roster)
 			}
 		}
 		lb.Services = append(lb.Services, worst)

@@ -122,7 +122,7 @@ func TestABystanderKeepsItsTroublesToItself(t *testing.T) {
 func TestMembersAreCountedOverTheWorstListener(t *testing.T) {
 	b := newBoard("a", nil)
 	b.setForwarding(applied(plan.Balancer{VIP: vip, Services: []plan.Service{{Key: "shop/web", Listeners: []plan.Listener{
-		{Members: []report.Member{{}, {}}}, {Members: []report.Member{{}, {Out: "dead"}, {Out: "dead"}}}, {Members: []report.Member{{}, {}}},
+		{Roster: []report.Member{{}, {}}}, {Roster: []report.Member{{}, {Out: "dead"}, {Out: "dead"}}}, {Roster: []report.Member{{}, {}}},
 	}}}}))
 	if got := b.summary().LoadBalancers[0].Services[0]; got != (report.Service{Service: "shop/web", MembersUp: 1, Members: 3}) {
 		t.Errorf("got %+v", got)

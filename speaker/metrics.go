@@ -85,7 +85,7 @@ func (c nodeCollector) Collect(out chan<- prometheus.Metric) {
 		for _, s := range b.Services {
 			for _, l := range s.Listeners {
 				gauge(membersDesc, l.Up(), vip, s.Key, l.String(), "up")
-				gauge(membersDesc, len(l.Members)-l.Up(), vip, s.Key, l.String(), "out")
+				gauge(membersDesc, len(l.Roster)-l.Up(), vip, s.Key, l.String(), "out")
 			}
 		}
 	}

@@ -85,7 +85,7 @@ func (f *forwarder) readState(ctx context.Context) (report.State, error) {
 		for _, s := range b.Services {
 			for _, l := range s.Listeners {
 				listener := report.Listener{
-					VIP: b.VIP, Service: s.Key, Listener: l.String(), Members: append([]report.Member{}, l.Members...),
+					VIP: b.VIP, Service: s.Key, Listener: l.String(), Members: l.Members(),
 					Actual: dumps[familyOf(b.VIP)].Targets(b.VIP, l.String()),
 				}
 				if l.Protocol == record.TCP {

@@ -4,8 +4,8 @@
 package record
 
 import (
-	"fmt"
 	"net/netip"
+	"strconv"
 
 	"github.com/keeplb/keeplb/internal/election"
 )
@@ -85,7 +85,7 @@ type Listener struct {
 }
 
 // String returns the form that users see, such as TCP/80.
-func (l Listener) String() string { return fmt.Sprintf("%s/%d", l.Protocol, l.Port) }
+func (l Listener) String() string { return string(l.Protocol) + "/" + strconv.Itoa(int(l.Port)) }
 
 // Protocol is a listener's transport.
 type Protocol string

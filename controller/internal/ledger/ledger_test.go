@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/keeplb/keeplb/internal/deployment"
+	"github.com/keeplb/keeplb/internal/growthtest"
 	"github.com/keeplb/keeplb/internal/placement"
 	"github.com/keeplb/keeplb/internal/pool"
 	"github.com/keeplb/keeplb/internal/record"
@@ -71,17 +72,14 @@ func TestUnicastRunsOutOfVRIDs(t *testing.T) {
 // BenchmarkServe allocates an address for each Service, and builds its record and Deployment.
 // The time for one Service must not grow with their number.
 func BenchmarkServe(b *testing.B) {
-	for _, services := range []int{1000, 10000} {
-		b.Run(fmt.Sprint(services, " Services"), func(b *testing.B) {
-			for b.Loop() {
-				l := newLedger(Options{})
-				for i := range services {
-					balancer := serve(l, i).Balancers[0]
-					balancer.Annotations()
-					deployment.Wanted(balancer.VIP, balancer.Owner, deployment.Shape{})
-				}
+	growthtest.Measure(b, func(services int) func() {
+		return func() {
+			l := newLedger(Options{})
+			for i := range services {
+				balancer := serve(l, i).Balancers[0]
+				balancer.Annotations()
+				deployment.Wanted(balancer.VIP, balancer.Owner, deployment.Shape{})
 			}
-			b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*services), "ns/Service")
-		})
-	}
+		}
+	})
 }

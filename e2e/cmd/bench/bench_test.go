@@ -102,21 +102,11 @@ func TestChoose(t *testing.T) {
 
 func TestParseBenchmarks(t *testing.T) {
 	got := parseBenchmarks(`
-BenchmarkAllocate/one-8/1000-2     	  10	  100 ns/op	  0.1 ns/service
-BenchmarkAllocate/one-8/10000-2    	  10	 1100 ns/op
-BenchmarkServe/1000_Services       	  10	  200 ns/op
-BenchmarkServe/10000_Services      	  10	 2100 ns/op
-BenchmarkPlan/services=1000-16     	  10	  300 ns/op
-BenchmarkPlan/services=10000-16    	  10	 3100 ns/op
-BenchmarkPlan/services=10000-16    	  10	 3200 ns/op
-BenchmarkAlone/1000-2              	  10	    1 ns/op
-BenchmarkOther-2                   	  10	    1 ns/op
+BenchmarkAllocate/many-29s-2 	     166	         9.413 bytes-growth	        11.12 growth	        11.30 ms
+BenchmarkPlan     	       6	         9.969 bytes-growth	        9.21 growth	       283.3 ms
+BenchmarkOther-2  	      10	             1 ns/op
 `)
-	want := map[string]sizes{
-		"Allocate/one-8": {[]float64{100}, []float64{1100}},
-		"Serve":          {[]float64{200}, []float64{2100}},
-		"Plan":           {[]float64{300}, []float64{3100, 3200}},
-	}
+	want := []growthRun{{"Allocate/many-29s", 9.413, 11.12, 11.3}, {"Plan", 9.969, 9.21, 283.3}}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v", got)
 	}

@@ -28,6 +28,7 @@ type planner struct {
 	parts     map[netip.Addr][]part
 	neighbors map[string]map[string]neighbor // by link, then node
 	selected  map[string]map[string]bool     // nodes, by selector
+	rosters   map[rosterKey][]report.Member
 	// unnoticedDeath says that a dead node is still Ready in Kubernetes.
 	unnoticedDeath bool
 }
@@ -44,9 +45,10 @@ func Make(in Inputs, was Memory) (Plan, Memory) {
 		Inputs: in, was: was,
 		next:      Memory{Routes: map[string]int{}, Histories: map[string]History{}, tables: map[string]*table{}},
 		nodes:     make(map[string]cluster.Node, len(in.View.Nodes)),
-		parts:     map[netip.Addr][]part{},
+		parts:     make(map[netip.Addr][]part, len(in.View.Balancers)),
 		neighbors: map[string]map[string]neighbor{},
 		selected:  map[string]map[string]bool{},
+		rosters:   map[rosterKey][]report.Member{},
 	}
 	for _, node := range in.View.Nodes {
 		p.nodes[node.Name] = node

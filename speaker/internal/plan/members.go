@@ -10,9 +10,6 @@ import (
 	"github.com/keeplb/keeplb/speaker/internal/cluster"
 )
 
-// More NodePorts than this add rules to every listener, and spread the load no better.
-const maxNodePorts = 32
-
 // use is one Service on one load balancer.
 type use struct {
 	*planner
@@ -102,6 +99,7 @@ func (u use) sources() []netip.Prefix {
 func (u use) pods(l record.Listener) []pod {
 	var pods []pod
 	for _, slice := range u.View.Slices[u.Key()] {
+		pods = slices.Grow(pods, len(slice.Endpoints))
 		at := slices.IndexFunc(slice.Ports, func(p cluster.Port) bool { return p.Name == l.Name && p.Protocol == l.Protocol })
 		for _, endpoint := range slice.Endpoints {
 			if at >= 0 && endpoint.Address.Is4() == u.balancer.VIP.Is4() {
@@ -129,14 +127,13 @@ func (u use) usable(pods []pod) []pod {
 	return filter(pods, func(p pod) bool { return p.Draining && !u.Dead[p.Node] })
 }
 
+// filter returns pods itself if it keeps them all, as is usual.
 func filter(pods []pod, keep func(pod) bool) []pod {
-	var kept []pod
-	for _, p := range pods {
-		if keep(p) {
-			kept = append(kept, p)
-		}
+	drop := func(p pod) bool { return !keep(p) }
+	if !slices.ContainsFunc(pods, drop) {
+		return pods
 	}
-	return kept
+	return slices.DeleteFunc(slices.Clone(pods), drop)
 }
 
 func targets(pods []pod) []netip.AddrPort {
@@ -170,77 +167,23 @@ func (u use) viaPods(l *Listener, pods []pod, chosen map[string]bool) {
 	if l.Outside = targets(used); slices.Equal(l.Outside, l.Inside) {
 		l.Outside, l.OwnShare = nil, true
 	}
+	l.Roster = slices.Grow(l.Roster, len(pods))
 	for _, p := range pods {
 		isUsed := len(used) > 0 && used[0].target == p.target // both lists are sorted
 		if isUsed {
 			used = used[1:]
 		}
-		l.Members = append(l.Members, u.podMember(p, isUsed))
+		l.Roster = append(l.Roster, u.podMember(p, isUsed))
 	}
 }
 
 func (u use) proxied(port record.Listener) Listener {
 	l, pods := Listener{Listener: port}, u.pods(port)
 	for _, p := range pods {
-		l.Members = append(l.Members, u.podMember(p, p.Ready))
+		l.Roster = append(l.Roster, u.podMember(p, p.Ready))
 	}
 	u.explainEmpty(l)
 	return l
-}
-
-// viaNodePorts shares outside traffic among the member nodes. A connection is translated only
-// once, so this node's own share cannot use its NodePort, and goes to the pods.
-func (u use) viaNodePorts(l *Listener, pods []pod) {
-	chosen := u.matching(u.MemberNodes)
-	if u.MemberNodes != "" && len(chosen) == 0 {
-		return
-	}
-	// Affinity cannot survive the masquerade in front of another node's kube-proxy.
-	if l.NodePort == 0 || u.AffinitySeconds > 0 || len(l.Inside) == 0 {
-		u.viaPods(l, pods, nil)
-		return
-	}
-	// While Kubernetes believes in a dead node, a kube-proxy may still have a pod that we have dropped.
-	bypass := u.unnoticedDeath || slices.ContainsFunc(pods, func(p pod) bool { return u.Dead[p.Node] })
-	raw, nodes, up := u.balancer.VIP.As16(), u.View.Nodes, 0
-	for i := 0; i < len(nodes) && up < maxNodePorts; i++ {
-		node := nodes[i]
-		if len(nodes) > maxNodePorts {
-			node = nodes[(i+int(raw[15])*maxNodePorts)%len(nodes)]
-		}
-		addr, ok := node.Address(u.balancer.VIP)
-		if !ok || !chosen[node.Name] {
-			continue
-		}
-		member := report.Member{Kind: report.NodePortMember, Address: netip.AddrPortFrom(addr, l.NodePort), Node: node.Name, Out: u.nodeOut(node)}
-		switch {
-		case member.Out != "":
-		case bypass:
-			member.Out = outBypassed
-		case node.Name == u.Self:
-			l.OwnShare, up = true, up+1
-		default:
-			l.Outside, up = append(l.Outside, member.Address), up+1
-		}
-		l.Members = append(l.Members, member)
-	}
-	if up == 0 {
-		u.viaPods(l, pods, nil)
-	}
-}
-
-func (u use) nodeOut(node cluster.Node) string {
-	switch {
-	case u.Dead[node.Name]:
-		return outDead
-	case !node.Ready:
-		return outNotReady
-	case node.Cordoned:
-		return outCordoned
-	case node.Excluded() && !u.IgnoreExclude:
-		return outExcluded
-	}
-	return ""
 }
 
 // explainEmpty says why a listener refuses outside traffic.
@@ -251,8 +194,8 @@ func (u use) explainEmpty(l Listener) {
 	cause := "the Service has no endpoint for it. Check the Service's selector, its target port and its pods"
 	if u.MemberNodes != "" && len(u.matching(u.MemberNodes)) == 0 {
 		cause = fmt.Sprintf("no node matches member-nodes %.200q. Label a node, or correct the selector", u.MemberNodes)
-	} else if len(l.Members) > 0 {
-		m := l.Members[len(l.Members)-1]
+	} else if members := l.Members(); len(members) > 0 {
+		m := members[len(members)-1]
 		cause = fmt.Sprintf("%s on node %s is out: %s. Run a ready pod on a node that can be used", m.Address, m.Node, m.Out)
 	}
 	u.balancer.complain(report.Problem{Reason: report.NoMembers, Service: u.Key(), Blocking: true, Message: fmt.Sprintf(

@@ -92,12 +92,14 @@ func TestALargeClusterSharesItsNodePortsOut(t *testing.T) {
 	used := map[string]bool{}
 	for range 4 {
 		w.record().VIP = w.record().VIP.Next()
-		members := w.listener().Members
+		members := w.listener().Members()
 		if len(members) != maxNodePorts {
 			t.Errorf("%s has %d members", w.record().VIP, len(members))
 		}
 		for _, member := range members {
-			used[member.Node] = true
+			if used[member.Node] = true; member.Address.Port() != w.listener().NodePort {
+				t.Errorf("member %s is not at the NodePort", member.Address)
+			}
 		}
 	}
 	if len(used) != len(w.View.Nodes) {

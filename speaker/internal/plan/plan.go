@@ -117,7 +117,8 @@ type Listener struct {
 	Buckets []Bucket
 	// HashPorts spreads one client's connections over the Buckets.
 	HashPorts bool
-	Members   []report.Member
+	// Roster is the Members without the NodePort's number, so that listeners can share it.
+	Roster []report.Member
 }
 
 // Bucket is a share of a listener's flows. Nodes are given by their address on the link.
@@ -147,10 +148,21 @@ type Segment struct {
 	Nodes    map[string]netip.Addr
 }
 
+// Members lists what takes the listener's traffic, and what would if it were up.
+func (l Listener) Members() []report.Member {
+	members := append([]report.Member{}, l.Roster...)
+	for i, m := range members {
+		if m.Kind == report.NodePortMember {
+			members[i].Address = netip.AddrPortFrom(m.Address.Addr(), l.NodePort)
+		}
+	}
+	return members
+}
+
 // Up counts the members that take new traffic.
 func (l Listener) Up() int {
 	up := 0
-	for _, m := range l.Members {
+	for _, m := range l.Roster {
 		if m.Out == "" {
 			up++
 		}

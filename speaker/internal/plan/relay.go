@@ -136,25 +136,35 @@ func (u use) buckets(history []weights, pods []pod) []Bucket {
 			count = BucketCount
 		}
 	}
-	buckets := make([]Bucket, count)
+	// Buckets with the same past are alike, and there are few pasts.
+	buckets, first := make([]Bucket, count), map[[historyLength]string]int{}
 	for i := range buckets {
-		var nodes []string
-		for _, t := range tables {
-			if knows[t[i]] {
-				nodes = append(nodes, t[i])
-			}
+		var owners [historyLength]string
+		for age, t := range tables {
+			owners[age] = t[i]
 		}
-		if owner := tables[0][i]; owner != u.Self {
-			buckets[i].Owner = u.relayAddress(u.balancer, owner)
+		if like, seen := first[owners]; seen {
+			buckets[i] = buckets[like]
+			continue
 		}
-		for _, node := range append(nodes, carriers...) {
-			if addr := u.relayAddress(u.balancer, node); len(buckets[i].Formers) < maxCarriers && !slices.Contains(buckets[i].Formers, addr) {
-				buckets[i].Formers = append(buckets[i].Formers, addr)
-			}
-		}
-		slices.SortFunc(buckets[i].Formers, netip.Addr.Compare)
+		formers := slices.DeleteFunc(slices.Clone(owners[:len(tables)]), func(node string) bool { return !knows[node] })
+		buckets[i], first[owners] = u.bucket(owners[0], append(formers, carriers...)), i
 	}
 	return buckets
+}
+
+// bucket keeps the first few of the nodes that may know a connection.
+func (u use) bucket(owner string, formers []string) (b Bucket) {
+	if owner != u.Self {
+		b.Owner = u.relayAddress(u.balancer, owner)
+	}
+	for _, node := range formers {
+		if addr := u.relayAddress(u.balancer, node); len(b.Formers) < maxCarriers && !slices.Contains(b.Formers, addr) {
+			b.Formers = append(b.Formers, addr)
+		}
+	}
+	slices.SortFunc(b.Formers, netip.Addr.Compare)
+	return b
 }
 
 func (u use) listKeepers(l *Listener, pods []pod, spread weights) {
@@ -186,7 +196,7 @@ func (u use) listKeepers(l *Listener, pods []pod, spread weights) {
 		if member.Out == outOffVLAN && !slices.Contains(offVLAN, p.Node) {
 			offVLAN = append(offVLAN, p.Node)
 		}
-		l.Members = append(l.Members, member)
+		l.Roster = append(l.Roster, member)
 	}
 	if slices.Sort(offVLAN); len(offVLAN) > 0 {
 		u.balancer.complain(report.Problem{Reason: report.PodsOffVLAN, Service: u.Key(), Message: fmt.Sprintf(

@@ -147,8 +147,8 @@ func TestCarriersAreTheLikeliestThatAreAlive(t *testing.T) {
 func TestLocalPolicyRelaysToOneNodeAndNeedsNoTable(t *testing.T) {
 	w := newWorld("a", record.NodePort, "b c")
 	w.service().Local = true
-	if l := w.listener(); len(l.Buckets) != 1 || !l.Buckets[0].Owner.IsValid() || len(l.Members) != 1 || l.Up() != 1 {
-		t.Errorf("there are %d buckets, and the members %v", len(l.Buckets), l.Members)
+	if l := w.listener(); len(l.Buckets) != 1 || !l.Buckets[0].Owner.IsValid() || len(l.Members()) != 1 || l.Up() != 1 {
+		t.Errorf("there are %d buckets, and the members %v", len(l.Buckets), l.Members())
 	}
 }
 
@@ -161,8 +161,8 @@ func TestAnOldDrainingPodIsNotTakenUpAgain(t *testing.T) {
 	w.Now = w.Now.Add(joinDelay)
 	w.expectShares(t, map[string]int{"b": 1})
 	w.run("a- b- c")
-	if l := w.listener(); l.Up() != 1 || l.Members[0].Out == "" {
-		t.Errorf("the members are %v", l.Members)
+	if l := w.listener(); l.Up() != 1 || l.Members()[0].Out == "" {
+		t.Errorf("the members are %v", l.Members())
 	}
 	w.expectShares(t, map[string]int{"b": 1})
 }

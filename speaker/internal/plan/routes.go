@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 
 	"github.com/keeplb/keeplb/internal/record"
 	"github.com/keeplb/keeplb/internal/report"
@@ -16,7 +17,7 @@ func (p *planner) planRoutes() {
 	taken := map[[2]int]bool{} // family and number
 	for i, b := range p.plan.Balancers {
 		if b.Link.Name != "" {
-			keys[i] = fmt.Sprint(b.VIP.BitLen(), " ", b.Link.Name, " ", p.View.Balancers[i].Record.Network.Gateway)
+			keys[i] = strconv.Itoa(b.VIP.BitLen()) + " " + b.Link.Name + " " + p.View.Balancers[i].Record.Network.Gateway.String()
 		}
 		// Known routes go first: their numbers are in the marks of open connections.
 		if number, known := p.was.Routes[keys[i]]; known && number < p.MaxRoutes {

@@ -30,7 +30,7 @@ const comment = `-m comment --comment "`
 
 // counter labels a rule, for people and for parseCounter.
 func counter(b *plan.Balancer, s plan.Service, l plan.Listener, measure Measure) string {
-	return fmt.Sprintf(`%s%s %s %s %s"`, comment, s.Key, b.VIP, l, measure)
+	return comment + s.Key + " " + b.VIP.String() + " " + l.String() + " " + string(measure) + `"`
 }
 
 func parseCounter(rule string) (Count, bool) {

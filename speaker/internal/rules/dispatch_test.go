@@ -38,7 +38,10 @@ func checkDispatch(t failer, set Ruleset, vips []netip.Addr, to netip.Addr) (tes
 		if got := trace.walk(entry); got != want {
 			t.Fatalf("%s takes %s to %q, want %q", entry, to, got, want)
 		}
-		tested = max(tested, trace.tested)
+		// Only the VIPs' own connections reach the counters.
+		if want != "" || kind != "CNT-" {
+			tested = max(tested, trace.tested)
+		}
 	}
 	return tested
 }
@@ -78,7 +81,7 @@ func TestDispatchStaysShallow(t *testing.T) {
 		vips = append(vips, vips[len(vips)-1].Next())
 	}
 	set := renderVIPs(IPv4, vips)
-	for to, most := range map[netip.Addr]int{addr("10.244.0.1"): 3, vips[1023]: 3 + 5*fanOut} {
+	for to, most := range map[netip.Addr]int{addr("10.244.0.1"): 2, vips[1023]: 2 + 5*fanOut} {
 		if tested := checkDispatch(t, set, vips, to); tested > most {
 			t.Errorf("a packet to %s meets %d rules, want at most %d", to, tested, most)
 		}

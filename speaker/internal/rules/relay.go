@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 
 	"github.com/keeplb/keeplb/speaker/internal/plan"
 )
@@ -28,6 +29,13 @@ const (
 func (r *renderer) relay(b *plan.Balancer) string {
 	rules := []string{"! -i " + b.Link.Name + " -j RETURN"}
 	everyone := slices.Clone(b.Carriers)
+	include := func(nodes ...netip.Addr) {
+		for _, node := range nodes {
+			if node.IsValid() && !slices.Contains(everyone, node) {
+				everyone = append(everyone, node)
+			}
+		}
+	}
 	for _, s := range b.Services {
 		for _, l := range s.Listeners {
 			match := toPort(l.Protocol, l.Port)
@@ -38,11 +46,8 @@ func (r *renderer) relay(b *plan.Balancer) string {
 				rules = append(rules, match+" -g "+r.flowTable(b, l))
 			}
 			for _, bucket := range l.Buckets {
-				for _, node := range append([]netip.Addr{bucket.Owner}, bucket.Formers...) {
-					if node.IsValid() && !slices.Contains(everyone, node) {
-						everyone = append(everyone, node)
-					}
-				}
+				include(bucket.Owner)
+				include(bucket.Formers...)
 			}
 		}
 	}
@@ -55,11 +60,27 @@ func (r *renderer) relay(b *plan.Balancer) string {
 		// An ICMP error for a connection of another node, such as "packet too big". Only that
 		// node can tell that it is meant, so every node that might be gets a copy.
 		slices.SortFunc(everyone, netip.Addr.Compare)
-		rules = append(rules, fmt.Sprintf("-p %s -m conntrack --ctstate INVALID %s-gt %d -m limit --limit 1000/sec --limit-burst 100 -g %s",
-			r.icmp, r.ttl, firstRelay, r.hop(b, everyone, r.arriveWith(sharedChance))))
+		rules = append(rules, r.once("error", b, everyone, func() string {
+			return fmt.Sprintf("-p %s -m conntrack --ctstate INVALID %s-gt %d -m limit --limit 1000/sec --limit-burst 100 -g %s",
+				r.icmp, r.ttl, firstRelay, r.hop(b, everyone, r.arriveWith(sharedChance)))
+		}))
 	}
 	rules = append(rules, fmt.Sprintf("-p %s -m conntrack --ctstate INVALID %s-lt %d -j DROP", r.icmp, r.ttl, firstRelay))
 	return r.add(Mangle, "RLY-"+digest(b.VIP.String()), b, rules)
+}
+
+// once calls render only for the first VIP that needs this kind of relay to these nodes.
+func (r *renderer) once(kind string, b *plan.Balancer, nodes []netip.Addr, render func() string) string {
+	r.line = strconv.AppendInt(append(r.line[:0], kind+" "+b.Link.Name+" "...), int64(b.Route), 10)
+	for _, node := range nodes {
+		r.line = node.AppendTo(append(r.line, ' '))
+	}
+	if text, done := r.relays[string(r.line)]; done {
+		return text
+	}
+	key := string(r.line)
+	r.relays[key] = render()
+	return r.relays[key]
 }
 
 // arriveWith sets the TTL for a copy, allowing for the one that TEE takes off.
@@ -76,6 +97,10 @@ func (r *renderer) hop(b *plan.Balancer, nodes []netip.Addr, rules ...string) st
 // stray handles a packet from the middle of a TCP connection that this node does not know. One
 // that gets through is reset in nat.
 func (r *renderer) stray(b *plan.Balancer, nodes []netip.Addr) string {
+	return r.once("stray", b, nodes, func() string { return r.newStray(b, nodes) })
+}
+
+func (r *renderer) newStray(b *plan.Balancer, nodes []netip.Addr) string {
 	rules := []string{fmt.Sprintf("%[1]s-gt %[2]d %[1]s-lt %[3]d -j DROP", r.ttl, lastChance, firstRelay)}
 	if len(nodes) > 0 {
 		ttl := []string{r.arriveWith(sharedChance)}
@@ -91,15 +116,18 @@ func (r *renderer) stray(b *plan.Balancer, nodes []netip.Addr) string {
 // flowTable hashes a flow to its bucket, through two levels of 16 rules.
 func (r *renderer) flowTable(b *plan.Balancer, l plan.Listener) string {
 	outcomes := make([]string, len(l.Buckets))
-	known := map[string]string{}
+	var distinct []int // the first bucket of each kind
 	for i, bucket := range l.Buckets {
-		key := fmt.Sprint(bucket)
-		if known[key] == "" {
-			known[key] = r.bucket(b, bucket)
+		like := slices.IndexFunc(distinct, func(first int) bool {
+			return l.Buckets[first].Owner == bucket.Owner && slices.Equal(l.Buckets[first].Formers, bucket.Formers)
+		})
+		if like >= 0 {
+			outcomes[i] = outcomes[distinct[like]]
+		} else {
+			outcomes[i], distinct = r.bucket(b, bucket), append(distinct, i)
 		}
-		outcomes[i] = known[key]
 	}
-	if len(known) == 1 {
+	if len(distinct) == 1 {
 		return outcomes[0]
 	}
 	ports := ""
@@ -109,9 +137,9 @@ func (r *renderer) flowTable(b *plan.Balancer, l plan.Listener) string {
 	rules := []string{fmt.Sprintf("-j HMARK --hmark-src-prefix %[1]d --hmark-dst-prefix %[1]d%[2]s --hmark-rnd %#[3]x --hmark-mod %[4]d",
 		r.bits, ports, nodeSeed, plan.BucketCount)}
 	for high := 0; high < plan.BucketCount; high += 16 {
-		var row []string
-		for i := high; i < high+16; i++ {
-			row = append(row, fmt.Sprintf("-m mark --mark %#x -g %s", i, outcomes[i]))
+		row := make([]string, 16)
+		for low := range row {
+			row[low] = "-m mark --mark " + hex(uint32(high+low)) + " -g " + outcomes[high+low]
 		}
 		rules = append(rules, fmt.Sprintf("-m mark --mark %s -g %s", masked(uint32(high), 0xf0), r.addShared(Mangle, "ROW", row...)))
 	}
@@ -119,6 +147,10 @@ func (r *renderer) flowTable(b *plan.Balancer, l plan.Listener) string {
 }
 
 func (r *renderer) bucket(b *plan.Balancer, bucket plan.Bucket) string {
+	return r.once("bucket", b, append([]netip.Addr{bucket.Owner}, bucket.Formers...), func() string { return r.newBucket(b, bucket) })
+}
+
+func (r *renderer) newBucket(b *plan.Balancer, bucket plan.Bucket) string {
 	rules := []string{r.resetMark(b)}
 	if bucket.Owner.IsValid() {
 		hop := r.hop(b, []netip.Addr{bucket.Owner}, r.arriveWith(firstRelay))

@@ -2,6 +2,8 @@ package rules
 
 import (
 	"fmt"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/keeplb/keeplb/internal/record"
@@ -56,11 +58,22 @@ type renderer struct {
 	dialect
 	marks Marks
 	set   Ruleset
+	// relays is the memory of once.
+	relays map[string]string
+	// line is room to build a rule in.
+	line []byte
 }
+
+// chainsPerVIP is typical: five of its own, and its part of the trees.
+const chainsPerVIP = 8
 
 // Render returns the chains of one family.
 func Render(p plan.Plan, family Family, marks Marks) Ruleset {
-	r := &renderer{dialect: dialects[family], marks: marks, set: Ruleset{}}
+	r := &renderer{dialect: dialects[family], marks: marks, relays: map[string]string{}}
+	if !slices.ContainsFunc(p.Balancers, func(b plan.Balancer) bool { return b.VIP.BitLen() == r.bits }) {
+		return Ruleset{}
+	}
+	r.set = make(Ruleset, chainsPerVIP*len(p.Balancers))
 	var guards, translations, counts, relays []branch
 	for i := range p.Balancers {
 		b := &p.Balancers[i]
@@ -74,12 +87,9 @@ func Render(p plan.Plan, family Family, marks Marks) Ruleset {
 			relays = append(relays, branch{b.VIP, r.relay(b)})
 		}
 	}
-	if len(guards) == 0 {
-		return r.set
-	}
-	r.shared(Raw, guardChain, r.dispatch(Raw, byDestination, guards)...)
-	r.shared(NAT, servicesChain, r.dispatch(NAT, byDestination, translations)...)
-	r.renderMangle(r.dispatch(Mangle, byDestination, relays), r.dispatch(Mangle, byOriginalDestination, counts))
+	r.shared(Raw, guardChain, tree{r, Raw, byDestination}.gate(guards, "")...)
+	r.shared(NAT, servicesChain, tree{r, NAT, byDestination}.gate(translations, "")...)
+	r.renderMangle(relays, counts)
 	r.renderEnds()
 	return r.set
 }
@@ -92,14 +102,17 @@ func (r *renderer) restoreMark() string {
 	return fmt.Sprintf("-j CONNMARK --restore-mark --nfmask %#[1]x --ctmask %#[1]x", r.marks.Origin())
 }
 
-func masked(value, mask uint32) string { return fmt.Sprintf("%#x/%#x", value, mask) }
+func masked(value, mask uint32) string { return hex(value) + "/" + hex(mask) }
 
-func (r *renderer) renderMangle(relays, counts []string) {
+func hex(n uint32) string { return "0x" + strconv.FormatUint(uint64(n), 16) }
+
+func (r *renderer) renderMangle(relays, counts []branch) {
 	origin := r.marks.Origin()
 	markReply := r.ours() + " -m conntrack --ctdir REPLY " + r.restoreMark()
-	count := r.ours() + " -g " + r.add(Mangle, "COUNT", nil, counts)
+	count := r.ours() + " -g " + r.add(Mangle, "COUNT", nil, tree{r, Mangle, byOriginalDestination}.fork(counts, ""))
 
-	r.shared(Mangle, preroutingChain, append([]string{markReply, "-m conntrack ! --ctstate INVALID,NEW -j RETURN"}, relays...)...)
+	unknown := tree{r, Mangle, byDestination}.gate(relays, "-m conntrack --ctstate INVALID,NEW ")
+	r.shared(Mangle, preroutingChain, append([]string{markReply}, unknown...)...)
 	// The mark has done its work once the packet is routed. Left on, it would also route the
 	// outer packet of a pod network's tunnel.
 	r.shared(Mangle, forwardChain, fmt.Sprintf("-m mark ! --mark %[1]s -j MARK --set-xmark %[1]s", masked(0, origin)), count)
@@ -139,8 +152,9 @@ func (r *renderer) add(table Table, name string, b *plan.Balancer, rules []strin
 	if b != nil {
 		chain.Owner.VIP, chain.Paused = b.VIP, b.Paused
 	}
-	r.set[Name{table, prefix + name}] = chain
-	return prefix + name
+	name = prefix + name
+	r.set[Name{table, name}] = chain
+	return name
 }
 
 // addShared defines a chain that is named by its rules, so that all who need it share it.

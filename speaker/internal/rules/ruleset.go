@@ -9,9 +9,6 @@ import (
 	"fmt"
 	"math/bits"
 	"net/netip"
-	"slices"
-
-	"github.com/keeplb/keeplb/speaker/internal/plan"
 )
 
 const prefix = "KEEPLB-"
@@ -87,67 +84,10 @@ func (m Marks) Outside(mark uint32) bool { return mark&m.Origin() > m.inside() }
 
 // digest names a thing by what it is, in 12 characters.
 func digest(parts ...string) string {
-	hash := sha256.New()
+	text := make([]byte, 0, 1024)
 	for _, part := range parts {
-		hash.Write([]byte(part))
-		hash.Write([]byte{0})
+		text = append(append(text, part...), 0)
 	}
-	return base32.StdEncoding.EncodeToString(hash.Sum(nil)[:10])[:12]
-}
-
-// Each hook sees all of the node's traffic, so no chain tests more addresses than this.
-const fanOut = 4
-
-// branch is the chain of one VIP.
-type branch struct {
-	vip   netip.Addr
-	chain string
-}
-
-// dispatch returns rules that go to each branch by address, through a tree of prefixes. Traffic
-// for no VIP fails one test at the top, however many VIPs there are.
-func (r *renderer) dispatch(table Table, match func(netip.Prefix) string, sorted []branch) []string {
-	if len(sorted) == 0 {
-		return nil
-	}
-	cover := func(group []branch) netip.Prefix { return plan.CommonPrefix(group[0].vip, group[len(group)-1].vip) }
-	var descend func(group []branch) []string
-	descend = func(group []branch) []string {
-		common := cover(group)
-		if len(group) == 1 {
-			return []string{match(common) + "-g " + group[0].chain}
-		}
-		groups := [][]branch{group}
-		for len(groups) < min(fanOut, len(group)) {
-			// The widest group goes first, as it is the likeliest to cover other hosts.
-			widest := 0
-			for i, g := range groups {
-				if cover(g).Bits() < cover(groups[widest]).Bits() {
-					widest = i
-				}
-			}
-			g := groups[widest]
-			lower := netip.PrefixFrom(cover(g).Addr(), cover(g).Bits()+1)
-			split := slices.IndexFunc(g, func(b branch) bool { return !lower.Contains(b.vip) })
-			groups = slices.Replace(groups, widest, widest+1, g[:split], g[split:])
-		}
-		var rules []string
-		for _, g := range groups {
-			rules = append(rules, descend(g)...)
-		}
-		if common.Bits() == 0 {
-			return rules // there is nothing to test first
-		}
-		return []string{match(common) + "-g " + r.add(table, "NET-"+digest(match(common)), nil, rules)}
-	}
-	return descend(sorted)
-}
-
-func byDestination(p netip.Prefix) string { return "-d " + p.String() + " " }
-
-func byOriginalDestination(p netip.Prefix) string {
-	if p.IsSingleIP() {
-		return "-m conntrack --ctorigdst " + p.Addr().String() + " "
-	}
-	return "-m conntrack --ctorigdst " + p.String() + " "
+	sum := sha256.Sum256(text)
+	return base32.StdEncoding.EncodeToString(sum[:10])[:12]
 }

@@ -3,6 +3,7 @@ package rules
 import (
 	"fmt"
 	"net/netip"
+	"strconv"
 
 	"github.com/keeplb/keeplb/speaker/internal/plan"
 )
@@ -56,7 +57,8 @@ func listenerChain(vip netip.Addr, listener string) Name {
 }
 
 func (r *renderer) listener(b *plan.Balancer, s plan.Service, l plan.Listener, sources string) string {
-	var rules, outside []string
+	var outside []string
+	rules := make([]string, 0, len(l.Outside)+len(l.Inside)+4)
 	if sources != "" {
 		rules = append(rules, "-j "+sources)
 	}
@@ -100,18 +102,22 @@ func (r *renderer) pickInTurn(in string, b *plan.Balancer, s plan.Service, l pla
 		list := prefix + digest(b.VIP.String(), s.Key, target.Addr().String())
 		return fmt.Sprintf("-m recent %s --name %s --mask %s --rsource ", action, list, r.hostMask)
 	}
-	var rules []string
+	rules := make([]string, 0, len(targets))
 	if s.AffinitySeconds > 0 {
 		for _, target := range targets {
 			rules = append(rules, match+recent(fmt.Sprintf("--update --seconds %d --reap", s.AffinitySeconds), target)+dnat(target))
 		}
 	}
 	for i, target := range targets {
-		share := ""
+		// Most of all rules are these, so each is built in place.
+		r.line = append(r.line[:0], match...)
 		if left := len(targets) + spare - i; left > 1 {
-			share = fmt.Sprintf("-m statistic --mode nth --every %d --packet 0 ", left)
+			r.line = append(r.line, "-m statistic --mode nth --every "...)
+			r.line = append(strconv.AppendInt(r.line, int64(left), 10), " --packet 0 "...)
 		}
-		rules = append(rules, match+share+recent("--set", target)+dnat(target))
+		r.line = append(append(r.line, recent("--set", target)...), dnatTo...)
+		r.line = target.AppendTo(r.line)
+		rules = append(rules, string(r.line))
 	}
 	return rules
 }
