@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
+	"strings"
 
 	"github.com/keeplb/keeplb/speaker/internal/plan"
 )
@@ -108,16 +109,19 @@ func (r *renderer) pickInTurn(in string, b *plan.Balancer, s plan.Service, l pla
 			rules = append(rules, match+recent(fmt.Sprintf("--update --seconds %d --reap", s.AffinitySeconds), target)+dnat(target))
 		}
 	}
+	// Most of all rules are these, so they share one string.
+	r.line = r.line[:0]
 	for i, target := range targets {
-		// Most of all rules are these, so each is built in place.
-		r.line = append(r.line[:0], match...)
+		r.line = append(r.line, match...)
 		if left := len(targets) + spare - i; left > 1 {
 			r.line = append(r.line, "-m statistic --mode nth --every "...)
 			r.line = append(strconv.AppendInt(r.line, int64(left), 10), " --packet 0 "...)
 		}
 		r.line = append(append(r.line, recent("--set", target)...), dnatTo...)
-		r.line = target.AppendTo(r.line)
-		rules = append(rules, string(r.line))
+		r.line = append(target.AppendTo(r.line), '\n')
+	}
+	for rule := range strings.Lines(string(r.line)) {
+		rules = append(rules, rule[:len(rule)-1])
 	}
 	return rules
 }
