@@ -98,10 +98,13 @@ func (w *Watcher) deploymentStore() store[*appsv1.Deployment] {
 	return store[*appsv1.Deployment]{
 		watcher: w, listed: &w.listed[0],
 		put: func(d *appsv1.Deployment) bool {
-			delete(w.vanished, d.Name)
 			text, recorded := d.Annotations[record.Annotation]
+			if !recorded {
+				return false
+			}
+			delete(w.vanished, d.Name)
 			digest := record.DigestOf(text)
-			if !recorded || w.balancers[d.Name].Digest == digest {
+			if w.balancers[d.Name].Digest == digest {
 				return false
 			}
 			r, err := record.Decode(text)
@@ -116,10 +119,7 @@ func (w *Watcher) deploymentStore() store[*appsv1.Deployment] {
 			return true
 		},
 		remove: func(d *appsv1.Deployment) bool {
-			if _, known := w.balancers[d.Name]; known {
-				w.vanished[d.Name] = time.Now()
-				time.AfterFunc(recordGrace, w.changed)
-			}
+			w.vanish(d.Name)
 			return false
 		},
 		retain: func(all []*appsv1.Deployment) {
@@ -127,9 +127,20 @@ func (w *Watcher) deploymentStore() store[*appsv1.Deployment] {
 			for _, d := range all {
 				names[d.Name] = true
 			}
-			maps.DeleteFunc(w.balancers, func(name string, _ Balancer) bool { return !names[name] })
-			clear(w.vanished)
+			for name := range w.balancers {
+				if !names[name] {
+					w.vanish(name)
+				}
+			}
 		},
+	}
+}
+
+// vanish starts the grace of a record whose Deployment is gone, unless it has begun.
+func (w *Watcher) vanish(name string) {
+	if _, known := w.balancers[name]; known && w.vanished[name].IsZero() {
+		w.vanished[name] = time.Now()
+		time.AfterFunc(recordGrace, w.changed)
 	}
 }
 

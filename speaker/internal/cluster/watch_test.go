@@ -92,7 +92,7 @@ func TestOnlyWhatMattersWakesTheSpeaker(t *testing.T) {
 func TestADamagedRecordChangesNothing(t *testing.T) {
 	damaged := deploymentOf("192.0.2.10")
 	damaged.Annotations[record.Annotation] = "{"
-	w := newWatched(t, View{Balancers: []Balancer{{Record: recordOf("192.0.2.10", "web")}, {Record: recordOf("192.0.2.11", "old")}}}, damaged)
+	w := newWatched(t, View{Balancers: []Balancer{{Record: recordOf("192.0.2.10", "web")}}}, damaged)
 	w.expect(nil, true, "192.0.2.10 web 1")
 
 	damaged.Annotations = nil
@@ -103,16 +103,38 @@ func TestADamagedRecordChangesNothing(t *testing.T) {
 }
 
 func TestADeletedDeploymentIsServedForAWhile(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		web, db := deploymentOf("192.0.2.10", "web"), deploymentOf("192.0.2.11", "db")
-		const both = "192.0.2.10 web 1, 192.0.2.11 db 0"
-		w := newWatched(t, View{}, web, db)
-		w.expect(nil, true, both)
-		w.expect(w.deploymentStore().Delete(web), false, both)
-		w.expect(w.deploymentStore().Delete(db), false, both)
-		time.Sleep(recordGrace - time.Second)
-		w.expect(w.deploymentStore().Add(web), false, both)
-		time.Sleep(2 * time.Second)
-		w.expect(nil, true, "192.0.2.10 web 1")
-	})
+	web, db := deploymentOf("192.0.2.10", "web"), deploymentOf("192.0.2.11", "db")
+	const both = "192.0.2.10 web 1, 192.0.2.11 db 0"
+	for name, lose := range map[string]func(*testing.T) *watched{
+		"seen by the watch": func(t *testing.T) *watched {
+			w := newWatched(t, View{}, web, db)
+			w.expect(w.deploymentStore().Delete(web), true, both)
+			w.expect(w.deploymentStore().Delete(db), false, both)
+			return w
+		},
+		"missing from a later list": func(t *testing.T) *watched {
+			w := newWatched(t, View{}, web, db)
+			w.expect(w.deploymentStore().Replace(nil, ""), true, both)
+			return w
+		},
+		"missing after a restart": func(t *testing.T) *watched {
+			w := newWatched(t, View{Balancers: []Balancer{{Record: recordOf("192.0.2.10", "web"), Digest: record.DigestOf(web.Annotations[record.Annotation])}, {Record: recordOf("192.0.2.11", "db")}}})
+			w.expect(nil, true, both)
+			return w
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				w := lose(t)
+				time.Sleep(recordGrace - time.Second)
+				w.expect(w.deploymentStore().Add(web), false, both)
+				// Neither a stranger under its name nor another list prolongs the other's time.
+				stranger := &appsv1.Deployment{ObjectMeta: metav1.ObjectMeta{Name: db.Name}}
+				w.expect(w.deploymentStore().Add(stranger), false, both)
+				w.expect(w.deploymentStore().Replace([]any{web}, ""), true, both)
+				time.Sleep(2 * time.Second)
+				w.expect(nil, true, "192.0.2.10 web 1")
+			})
+		})
+	}
 }
