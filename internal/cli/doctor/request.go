@@ -53,7 +53,7 @@ func (p patient) checkAnnotations() []Finding {
 		found = append(found, say(Warning, "%s", warning)...)
 	}
 	if p.wish.Paused {
-		found = append(found, say(Note, "keeplb.io/paused suspends the repair of this load balancer. Remove the annotation when you are done.")...)
+		found = append(found, say(Note, "keeplb.io/paused suspends the repair of this load balancer, unless its address belongs to another namespace. Remove the annotation when you are done.")...)
 	}
 	return orOK(found, "The request can be read.")
 }
