@@ -23,17 +23,26 @@ func TestDriftIsRepaired(t *testing.T) {
 		return metrics.Sum("keeplb_drift_repairs_total", fmt.Sprintf("kind=%q", kind))
 	}
 	member := regexp.MustCompile(`-A (KEEPLB-LSN-\S+ -p tcp .*DNAT.*)`).FindStringSubmatch(f.run(holder.Host, "iptables-save", "-t", "nat"))[1]
+	script := func(text string) func() error {
+		return func() error {
+			_, err := holder.Run(f.ctx, "sh", "-c", text)
+			return err
+		}
+	}
 
-	for _, drift := range []struct{ name, kind, script, event string }{
-		{"VIP deleted", "address", "ip address del " + vip.String() + "/32 dev eth1", "create address " + vip.String()},
-		{"routes flushed", "routes", "ip route flush table 27500", ""},
-		// kube-proxy would take a minute to put its own chains back, so they are spared.
-		{"rules flushed", "rules", "iptables-save | grep -v KEEPLB | iptables-restore", "create"},
-		{"one rule removed", "rules", "iptables -t nat -D " + member, "create member"},
+	for _, drift := range []struct {
+		name, kind string
+		tamper     func() error
+		event      string
+	}{
+		{"VIP deleted", "address", script("ip address del " + vip.String() + "/32 dev eth1"), "create address " + vip.String()},
+		{"routes flushed", "routes", script("ip route flush table 27500"), ""},
+		{"rules flushed", "rules", func() error { return rig.FlushRules(f.ctx, holder) }, "create"},
+		{"one rule removed", "rules", script("iptables -t nat -D " + member), "create member"},
 	} {
 		t.Run(drift.name, func(t *testing.T) {
 			f, before := f.in(t), repairs(drift.kind)
-			f.run(holder.Host, "sh", "-c", drift.script)
+			f.must(drift.tamper())
 			f.await("the repair to be counted", func() error {
 				if now := repairs(drift.kind); now <= before {
 					return fmt.Errorf("the count is still %v", now)

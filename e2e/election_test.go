@@ -3,10 +3,8 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
-	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -77,14 +75,9 @@ func TestElectionFaults(t *testing.T) {
 	t.Run("the CPU is saturated", func(t *testing.T) {
 		f := f.in(t)
 		before, traffic := f.takeovers(vip), f.traffic(f.Steady(vip))
-		spinning, stop := context.WithTimeout(f.ctx, 10*time.Second) // `make bench` runs a full minute
-		defer stop()
-		for range 8 * runtime.NumCPU() {
-			spinner := f.Neighbor.Command(spinning, "sh", "-c", "while :; do :; done")
-			f.must(spinner.Start())
-			defer func() { _ = spinner.Wait() }()
-		}
-		for spinning.Err() == nil {
+		relax := f.fault(f.Saturate(f.ctx))
+		// `make bench` runs a full minute.
+		for end := time.Now().Add(10 * time.Second); time.Now().Before(end); {
 			for _, node := range f.Nodes() {
 				if summary, err := f.Summary(f.ctx, node); err != nil || len(summary.DeadNodes) > 0 {
 					t.Errorf("%s takes %v for dead (%v)", node.Name, summary.DeadNodes, err)
@@ -92,6 +85,7 @@ func TestElectionFaults(t *testing.T) {
 			}
 			time.Sleep(500 * time.Millisecond) // a node stays dead for longer than this
 		}
+		relax()
 		if after := f.takeovers(vip); after != before {
 			t.Errorf("there were %v false failovers", after-before)
 		}

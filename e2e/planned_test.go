@@ -100,8 +100,7 @@ func TestMovesAndDrains(t *testing.T) {
 		// A drain ends the connections to the node's own pods, so it has none.
 		f.must(f.Scale(f.ctx, app, map[string]int32{holder.Name: 0}))
 		before := f.traffic(f.Steady(vip))
-		t.Cleanup(func() { f.kubectl("uncordon", holder.Name) })
-		f.kubectl("drain", holder.Name, "--ignore-daemonsets", "--timeout=90s")
+		f.fault(f.Drain(f.ctx, holder))
 		f.holds(standby, vip)
 		after := f.traffic(f.Steady(vip))
 		f.flowing(before)
@@ -181,29 +180,19 @@ func TestUpgrades(t *testing.T) {
 		f.must(f.AwaitKeeplb(f.ctx))
 	})
 
-	stall := func(tag string) {
-		f.must(f.Upgrade(f.ctx, tag))
-		f.await("a speaker to go", func() error {
-			for _, node := range f.Nodes() {
-				if _, err := f.Summary(f.ctx, node); err != nil {
-					return nil
-				}
-			}
-			return fmt.Errorf("all %d answer", len(f.Nodes()))
-		})
-	}
 	// The image never arrives. The wait outlasts every ordinary lifetime of an address.
-	stall("never")
+	rollBack, err := f.StallUpgrade(f.ctx, "never")
+	f.must(err)
 	time.Sleep(2*election.Grace + 2*time.Second)
 	if ready := f.kubectl("get", "daemonset", "-n", record.Namespace, "keeplb-speaker", "-o", "jsonpath={.status.numberReady}"); ready != "2" {
 		t.Errorf("%s speakers are ready; the rollout should have halted at the first", ready)
 	}
-	f.must(f.Upgrade(f.ctx, ""))
-	f.must(f.AwaitUpgrade(f.ctx))
+	f.must(rollBack(f.ctx))
 
 	// The image arrives late.
 	tag := "next-" + f.ns
-	stall(tag)
+	_, err = f.StallUpgrade(f.ctx, tag)
+	f.must(err)
 	f.must(f.LoadImageAs(f.ctx, tag))
 	f.must(f.AwaitUpgrade(f.ctx))
 	for _, name := range names {
