@@ -21,7 +21,9 @@ import (
 // fault keeps one of the rig's faults until the function that it returns is called, or the test ends.
 func (f *fixture) fault(undo rig.Undo, err error) (heal func()) {
 	f.t.Helper()
-	heal = sync.OnceFunc(func() { f.must(undo(f.ctx)) })
+	// Not sync.OnceFunc, which turns a Fatal into a panic that ends every test.
+	var once sync.Once
+	heal = func() { once.Do(func() { f.must(undo(f.ctx)) }) }
 	f.t.Cleanup(heal)
 	f.must(err)
 	return heal
