@@ -29,13 +29,11 @@ func (f *fixture) fault(undo rig.Undo, err error) (heal func()) {
 	return heal
 }
 
-func (f *fixture) takeovers(vip netip.Addr) (sum float64) {
-	for _, node := range f.Nodes() {
-		metrics, err := f.SpeakerMetrics(f.ctx, node)
-		f.must(err)
-		sum += metrics.Sum("keeplb_takeovers_total", fmt.Sprintf("vip=%q", vip))
-	}
-	return sum
+func (f *fixture) takeovers(vip netip.Addr) int {
+	f.t.Helper()
+	n, err := f.Takeovers(f.ctx, vip)
+	f.must(err)
+	return n
 }
 
 func TestElectionFaults(t *testing.T) {

@@ -105,6 +105,18 @@ series:
 	return sum
 }
 
+// Takeovers counts how often the nodes have taken a VIP, each since its speaker started.
+func (r *Rig) Takeovers(ctx context.Context, vip netip.Addr) (sum int, err error) {
+	for _, node := range r.Nodes() {
+		metrics, err := r.SpeakerMetrics(ctx, node)
+		if err != nil {
+			return 0, err
+		}
+		sum += int(metrics.Sum("keeplb_takeovers_total", fmt.Sprintf("vip=%q", vip)))
+	}
+	return sum, nil
+}
+
 // Holders lists the nodes whose kernel has the VIP.
 func (r *Rig) Holders(ctx context.Context, vip netip.Addr) ([]lab.Node, error) {
 	var holders []lab.Node

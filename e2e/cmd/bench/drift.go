@@ -9,7 +9,6 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/keeplb/keeplb/e2e/lab"
 	"github.com/keeplb/keeplb/e2e/rig"
 	"github.com/keeplb/keeplb/internal/record"
 )
@@ -39,7 +38,9 @@ func drift(t *trial) {
 		{"rules flushed", "rules", 5, func() { t.must(rig.FlushRules(t.ctx, holder)) }, hasMember},
 	} {
 		repairs := func() float64 {
-			return t.metric([]lab.Node{holder}, "keeplb_drift_repairs_total", fmt.Sprintf("kind=%q", fault.kind))
+			metrics, err := t.SpeakerMetrics(t.ctx, holder)
+			t.must(err)
+			return metrics.Sum("keeplb_drift_repairs_total", fmt.Sprintf("kind=%q", fault.kind))
 		}
 		before, at := repairs(), time.Now()
 		fault.tamper()

@@ -181,18 +181,10 @@ func (t *trial) ready(name string) {
 	t.must(err)
 }
 
-// metric sums a metric of the speakers on some nodes.
-func (t *trial) metric(nodes []lab.Node, name string, labels ...string) (sum float64) {
-	for _, node := range nodes {
-		metrics, err := t.SpeakerMetrics(t.ctx, node)
-		t.must(err)
-		sum += metrics.Sum(name, labels...)
-	}
-	return sum
-}
-
 func (t *trial) takeovers(vip netip.Addr) int {
-	return int(t.metric(t.Nodes(), "keeplb_takeovers_total", fmt.Sprintf("vip=%q", vip)))
+	n, err := t.Takeovers(t.ctx, vip)
+	t.must(err)
+	return n
 }
 
 func (t *trial) on(host lab.Host, argv ...string) string {
