@@ -92,8 +92,8 @@ func (f *fixture) pluginComesToSay(line string, code int, texts ...string) {
 // openForPlugin opens a connection that lasts as long as the test.
 func (f *fixture) openForPlugin(vip netip.Addr) *rig.Session {
 	f.t.Helper()
-	f.answers(f.Client, "tcp", port80(vip))
-	session, err := rig.Open(f.ctx, f.Client, "tcp", port80(vip))
+	f.answers(f.Client, "tcp", rig.Port80(vip))
+	session, err := rig.Open(f.ctx, f.Client, "tcp", rig.Port80(vip))
 	f.must(err)
 	f.t.Cleanup(func() { _ = session.Close() })
 	_, err = session.Ask(rig.Timeout)

@@ -204,7 +204,7 @@ func (f *fixture) shutOut(from lab.Host, to netip.AddrPort) {
 // trickle is traffic that is light enough to run beside other tests.
 func (f *fixture) trickle(vip netip.Addr) *rig.Traffic {
 	f.t.Helper()
-	return f.traffic(rig.Load{From: f.Client, To: port80(vip), PerSecond: 50, Open: 6})
+	return f.traffic(rig.Load{From: f.Client, To: rig.Port80(vip), PerSecond: 50, Open: 6})
 }
 
 // heldOnlyBy waits until the VIP is on one of the nodes and on no other, and returns its holder.

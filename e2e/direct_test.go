@@ -26,7 +26,7 @@ func (f *fixture) reaches(vip netip.Addr, nodes ...string) {
 	f.t.Helper()
 	slices.Sort(nodes)
 	f.await(fmt.Sprint(vip, " to reach ", nodes), func() error {
-		pods, err := rig.Sample(f.ctx, f.Client, "tcp", port80(vip), 80)
+		pods, err := rig.Sample(f.ctx, f.Client, "tcp", rig.Port80(vip), 80)
 		if seen := slices.Sorted(maps.Keys(byNode(pods))); err == nil && !slices.Equal(seen, nodes) {
 			return fmt.Errorf("it reaches %v", seen)
 		}
@@ -71,7 +71,7 @@ func (f *fixture) sentBytes(node lab.Node) float64 {
 func (f *fixture) download(from lab.Host, vip netip.Addr, times, size int) {
 	f.t.Helper()
 	for range times {
-		body, err := rig.Fetch(f.ctx, from, fmt.Sprintf("http://%s/bytes?n=%d", port80(vip), size))
+		body, err := rig.Fetch(f.ctx, from, fmt.Sprintf("http://%s/bytes?n=%d", rig.Port80(vip), size))
 		if f.must(err); len(body) != size {
 			f.t.Fatalf("got %d of %d bytes", len(body), size)
 		}
@@ -92,7 +92,7 @@ func TestDirectSpreads(t *testing.T) {
 		for _, network := range []string{"tcp", "udp"} {
 			// At this count, 20% of the smallest share is over five deviations.
 			const calls = 2000
-			nodes := byNode(f.sample(f.Client, network, port80(vip), calls))
+			nodes := byNode(f.sample(f.Client, network, rig.Port80(vip), calls))
 			for node, share := range map[string]float64{"n1": 0.25, "n2": 0.5, "n3": 0.25} {
 				if math.Abs(float64(nodes[node])/calls/share-1) > 0.2 {
 					t.Errorf("%s %s: %s has %v of the pods, and the calls went %v", network, vip, node, share, nodes)
@@ -101,7 +101,7 @@ func TestDirectSpreads(t *testing.T) {
 		}
 		client := clients[vip.Is4()][1]
 		for range 20 {
-			flow, err := rig.Open(f.ctx, f.Client.From(client), "udp", port80(vip))
+			flow, err := rig.Open(f.ctx, f.Client.From(client), "udp", rig.Port80(vip))
 			f.must(err)
 			small, err := flow.Ask(rig.Timeout)
 			f.must(err)
@@ -118,14 +118,14 @@ func TestDirectSpreads(t *testing.T) {
 		s.Spec.LoadBalancerSourceRanges = []string{"198.18.2.0/24", "2001:db8:2::10/128"}
 	})
 	f.await("the source range to apply", func() error {
-		if _, err := rig.Call(f.ctx, f.Client.From(clients[false][1]), "tcp", port80(vips[1])); err == nil {
+		if _, err := rig.Call(f.ctx, f.Client.From(clients[false][1]), "tcp", rig.Port80(vips[1])); err == nil {
 			return fmt.Errorf("%s is still served", clients[false][1])
 		}
 		return nil
 	})
 	for _, vip := range vips {
 		f.inSync(vip)
-		if pods := f.sample(f.Client.From(clients[vip.Is4()][0]), "tcp", port80(vip), 40); len(pods) != 1 {
+		if pods := f.sample(f.Client.From(clients[vip.Is4()][0]), "tcp", rig.Port80(vip), 40); len(pods) != 1 {
 			t.Errorf("with sh, one client of %s reached %v", vip, pods)
 		}
 	}
@@ -136,7 +136,7 @@ func TestDirectSpreads(t *testing.T) {
 		client := netip.AddrFrom4([4]byte{198, 18, 2, byte(100 + i)})
 		f.run(f.Client, "ip", "address", "replace", client.String(), "dev", "eth0")
 		t.Cleanup(func() { f.run(f.Client, "ip", "address", "del", client.String()+"/32", "dev", "eth0") })
-		pods := f.sample(f.Client.From(client), "tcp", port80(vips[0]), 4)
+		pods := f.sample(f.Client.From(client), "tcp", rig.Port80(vips[0]), 4)
 		if maps.Copy(all, pods); len(pods) != 1 {
 			t.Errorf("with sh, %s reached %v", client, pods)
 		}
@@ -227,7 +227,7 @@ func TestDirectKeepsConnections(t *testing.T) {
 		traffic := f.traffic(f.Steady(vip))
 		f.edit("web", annotated("keeplb.io/forwarding", "nodeport"))
 		f.await("one node to serve", func() error {
-			if pods := f.sample(f.Client, "tcp", port80(vip), 30); len(pods) != 1 {
+			if pods := f.sample(f.Client, "tcp", rig.Port80(vip), 30); len(pods) != 1 {
 				return fmt.Errorf("%v do", pods)
 			}
 			return nil
@@ -253,7 +253,7 @@ func TestLocalPodMovesBetweenNodes(t *testing.T) {
 	app := rig.App{Namespace: f.ns, Name: "web", DrainSeconds: 3}
 	f.must(f.Scale(f.ctx, app, map[string]int32{"n1": 1}))
 	vip := f.expose(app, "web", local, annotated("keeplb.io/subnet", "front"))
-	traffic := f.traffic(rig.Load{From: f.Client, To: port80(vip), PerSecond: 100})
+	traffic := f.traffic(rig.Load{From: f.Client, To: rig.Port80(vip), PerSecond: 100})
 	for _, step := range [][2]string{{"n1", "n3"}, {"n3", "n2"}} {
 		f.must(f.Scale(f.ctx, app, map[string]int32{step[1]: 1}))
 		f.must(f.Scale(f.ctx, app, map[string]int32{step[0]: 0}))

@@ -16,7 +16,7 @@ func TestDriftIsRepaired(t *testing.T) {
 	f := disruptive(t)
 	vip := f.expose(f.app("web"), "web", annotated("keeplb.io/forwarding", "pod"))
 	holder := f.holder(vip)
-	f.answers(f.Client, "tcp", port80(vip))
+	f.answers(f.Client, "tcp", rig.Port80(vip))
 	repairs := func(kind string) float64 {
 		metrics, err := f.SpeakerMetrics(f.ctx, holder)
 		f.must(err)
@@ -50,7 +50,7 @@ func TestDriftIsRepaired(t *testing.T) {
 				return nil
 			})
 			f.inSync(vip)
-			if pods := f.sample(f.Client, "tcp", port80(vip), 9); len(pods) != 3 {
+			if pods := f.sample(f.Client, "tcp", rig.Port80(vip), 9); len(pods) != 3 {
 				t.Errorf("only %v answer", pods)
 			}
 			f.event("default", holder.Name, "DriftRepaired", drift.kind)
@@ -86,7 +86,7 @@ func TestDeploymentIsRepaired(t *testing.T) {
 		})
 		f.pair(vip)
 	}
-	traffic := f.traffic(rig.Load{From: f.Client, To: port80(vip), PerSecond: 50, Open: 10})
+	traffic := f.traffic(rig.Load{From: f.Client, To: rig.Port80(vip), PerSecond: 50, Open: 10})
 
 	f.kubectl("set", "image", "-n", record.Namespace, "deployment/"+name, "*=keeplb.local/wrong:1")
 	repaired(false)

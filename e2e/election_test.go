@@ -155,7 +155,7 @@ func TestAddressConflict(t *testing.T) {
 	}
 	leave()
 	f.ready("web")
-	f.answers(f.Client, "tcp", port80(vip))
+	f.answers(f.Client, "tcp", rig.Port80(vip))
 
 	holder := f.holder(vip)
 	leave = f.fault(f.Squat(f.ctx, vip))
@@ -174,5 +174,5 @@ func TestForeignRouter(t *testing.T) {
 	f.event(f.ns, "web", "Warning ForeignRouter", "198.18.1.50")
 	stop()
 	f.ready("web")
-	f.answers(f.Client, "tcp", port80(vip))
+	f.answers(f.Client, "tcp", rig.Port80(vip))
 }

@@ -269,8 +269,6 @@ func (f *fixture) third(a, b lab.Node) lab.Node {
 	return lab.Node{}
 }
 
-func port80(vip netip.Addr) netip.AddrPort { return netip.AddrPortFrom(vip, 80) }
-
 // answers waits until 30 calls in a row are answered, which covers every member, and returns the
 // last answer. A kube-proxy may learn of a new NodePort a moment after keeplb does.
 func (f *fixture) answers(from lab.Host, network string, to netip.AddrPort) (answer rig.Answer) {

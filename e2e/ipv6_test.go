@@ -41,12 +41,12 @@ func TestIPv6(t *testing.T) {
 	if f.servedAt("web", vip); !vip.Is6() {
 		t.Fatalf("an IPv6 Service got %s", vip)
 	}
-	f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1", "n3")
+	f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n1", "n3")
 
 	f.stage("solicitations are answered", func(f *fixture) {
 		holder, _ := f.pair(vip)
 		f.run(f.Router, "ip", "neighbor", "flush", "to", vip.String())
-		f.answers(f.Client, "tcp", port80(vip))
+		f.answers(f.Client, "tcp", rig.Port80(vip))
 		f.routerFinds(vip, holder, lab.Public)
 	})
 	f.stage("a move is advertised", func(f *fixture) {
@@ -54,7 +54,7 @@ func TestIPv6(t *testing.T) {
 		holder, err := f.Move(f.ctx, vip)
 		f.must(err)
 		f.routerFinds(vip, holder, lab.Public)
-		f.answers(f.Client, "udp", port80(vip))
+		f.answers(f.Client, "udp", rig.Port80(vip))
 	})
 	f.stage("a second family comes", func(f *fixture) {
 		f.edit("web", withFamilies(corev1.IPFamilyPolicyRequireDualStack, corev1.IPv6Protocol, corev1.IPv4Protocol))
@@ -65,7 +65,7 @@ func TestIPv6(t *testing.T) {
 			return nil
 		})
 		f.pair(f.ready("web")[1])
-		f.answers(f.Client, "tcp", port80(f.ready("web")[1]))
+		f.answers(f.Client, "tcp", rig.Port80(f.ready("web")[1]))
 	})
 	f.stage("a VIP is no source and no node's address", func(f *fixture) {
 		for _, vip := range rig.VIPs(f.service("web")) {

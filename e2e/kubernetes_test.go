@@ -53,10 +53,10 @@ func TestServiceFields(t *testing.T) {
 		f.amend("web", withoutNodePorts, func(s *corev1.Service) {
 			s.Spec.Ports[0].TargetPort, s.Spec.Ports[1].TargetPort = intstr.FromString("web"), intstr.FromString("dgram")
 		})
-		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1", "n2")
+		f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n1", "n2")
 		f.await("each pod to answer on its own port", func() error {
 			for range 6 {
-				answer, err := rig.Call(f.ctx, f.Client, "tcp", port80(vip))
+				answer, err := rig.Call(f.ctx, f.Client, "tcp", rig.Port80(vip))
 				if err != nil || answer.Rest != map[string]string{"n1": "8080", "n2": "8081"}[answer.Node()] {
 					return fmt.Errorf("the answer is %v, with %w", answer, err)
 				}
@@ -68,13 +68,13 @@ func TestServiceFields(t *testing.T) {
 	f.stage("a new selector", func(f *fixture) {
 		f.must(f.Scale(f.ctx, draining, map[string]int32{"n3": 1}))
 		f.edit("web", func(s *corev1.Service) { s.Spec.Selector = draining.Service("").Spec.Selector })
-		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n3")
+		f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n3")
 	})
 	t.Cleanup(func() {
 		_, _ = f.Kubectl(f.ctx, nil, "delete", "pods", "-n", f.ns, "-l", "node=n3", "--grace-period=1", "--wait=false")
 	})
 	f.stage("terminating endpoints", func(f *fixture) {
-		open, err := rig.Open(f.ctx, f.Client, "tcp", port80(vip))
+		open, err := rig.Open(f.ctx, f.Client, "tcp", rig.Port80(vip))
 		f.must(err)
 		defer open.Close()
 		traffic := f.trickle(vip)
@@ -92,7 +92,7 @@ func TestServiceFields(t *testing.T) {
 		f.unharmed(traffic)
 		// A ready pod takes all new connections, and the open one stays where it is.
 		f.app(draining.Name, "n1")
-		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1")
+		f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n1")
 		if answer, err := open.Ask(rig.Timeout); err != nil || answer.Node() != "n3" {
 			f.t.Errorf("the open connection got %v and %v", answer, err)
 		}
@@ -114,13 +114,13 @@ func TestServiceProxyMode(t *testing.T) {
 			}
 			return nil
 		})
-		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n2")
-		f.seesExactly(f.Node(3).Host, port80(vip), rig.Answer.Node, "n2")
+		f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n2")
+		f.seesExactly(f.Node(3).Host, rig.Port80(vip), rig.Answer.Node, "n2")
 		f.inSync(vip)
 	}
 	served(corev1.LoadBalancerIPModeVIP)
 	holder, _ := f.pair(vip)
-	f.seesExactly(f.Client, port80(vip), f.forwardingNode, holder.Name)
+	f.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, holder.Name)
 	nodePort := uint16(f.service("web").Spec.Ports[0].NodePort)
 	f.answers(f.Neighbor, "tcp", netip.AddrPortFrom(holder.IP(lab.Private), nodePort))
 	f.shutOut(f.Client, netip.AddrPortFrom(vip, nodePort))

@@ -110,7 +110,7 @@ func TestCutover(t *testing.T) {
 	for name, vip := range map[string]netip.Addr{"peer": peers, "ibm": ibms} {
 		f.publishAsRival(name, vip)
 		f.configureHost(former.Host, address("add", vip), address("delete", vip)+" || true")
-		f.answers(f.Client, "tcp", port80(vip))
+		f.answers(f.Client, "tcp", rig.Port80(vip))
 	}
 	f.await("IBM's pods", func() error { return f.RolledOut(f.ctx, record.Namespace, made.Name) })
 	f.leftAlone("peer")
@@ -158,7 +158,7 @@ func TestCutover(t *testing.T) {
 		f.must(f.heldByNone(peers))
 		f.run(former.Host, "sh", "-c", address("add", peers))
 		f.run(f.Router, "ip", "neighbor", "flush", "to", peers.String()) // in place of its announcement
-		f.answers(f.Client, "tcp", port80(peers))
+		f.answers(f.Client, "tcp", rig.Port80(peers))
 	})
 }
 
@@ -188,7 +188,7 @@ func TestAdoptionBesideAnotherHost(t *testing.T) {
 		t.Fatalf("the Service was renumbered to %v", got)
 	}
 	for _, vip := range vips {
-		f.answers(f.Client, "tcp", port80(vip))
+		f.answers(f.Client, "tcp", rig.Port80(vip))
 	}
 }
 

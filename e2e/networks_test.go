@@ -44,10 +44,10 @@ func TestRealNetworks(t *testing.T) {
 		for _, vip := range vips {
 			f.pair(vip)
 			if vip == kept {
-				f.seesExactly(f.Client, port80(vip), seenClient, firstClient.String())
+				f.seesExactly(f.Client, rig.Port80(vip), seenClient, firstClient.String())
 			} else {
-				f.seesExactly(f.Client, port80(vip), f.forwardingNode, "n1", "n2", "n3")
-				f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1", "n2", "n3")
+				f.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, "n1", "n2", "n3")
+				f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n1", "n2", "n3")
 			}
 			f.run(f.Client, "ping", "-c", "1", "-W", "5", vip.String())
 		}
@@ -56,8 +56,8 @@ func TestRealNetworks(t *testing.T) {
 		for _, vip := range all {
 			for _, node := range unlike {
 				pod, _ := f.pod(app, node.Name)
-				f.answers(pod, "tcp", port80(vip))
-				f.answers(node.Host, "tcp", port80(vip))
+				f.answers(pod, "tcp", rig.Port80(vip))
+				f.answers(node.Host, "tcp", rig.Port80(vip))
 			}
 			f.inSync(vip)
 		}
@@ -81,7 +81,7 @@ func TestRealNetworks(t *testing.T) {
 			f.t.Cleanup(func() { f.must(f.Mend(f.ctx, node)) })
 			f.must(f.Cut(f.ctx, node))
 			for _, vip := range all {
-				f.answers(f.Client, "tcp", port80(vip))
+				f.answers(f.Client, "tcp", rig.Port80(vip))
 			}
 			f.routerFinds(publics[1], unlike[1-i], lab.Public)
 			f.must(f.Mend(f.ctx, node))
@@ -91,19 +91,19 @@ func TestRealNetworks(t *testing.T) {
 	})
 	f.stage("the exclude label", func(f *fixture) {
 		f.relabelNode(plain.Name, corev1.LabelNodeExcludeBalancers, new(""))
-		f.seesExactly(f.Client, port80(publics[0]), f.forwardingNode, unlike[0].Name, unlike[1].Name)
-		f.seesExactly(f.Client, port80(publics[0]), rig.Answer.Node, "n1", "n2", "n3")
+		f.seesExactly(f.Client, rig.Port80(publics[0]), f.forwardingNode, unlike[0].Name, unlike[1].Name)
+		f.seesExactly(f.Client, rig.Port80(publics[0]), rig.Answer.Node, "n1", "n2", "n3")
 		f.relabelNode(plain.Name, corev1.LabelNodeExcludeBalancers, new("false"))
-		f.seesExactly(f.Client, port80(publics[0]), f.forwardingNode, "n1", "n2", "n3")
+		f.seesExactly(f.Client, rig.Port80(publics[0]), f.forwardingNode, "n1", "n2", "n3")
 	})
 	f.stage("behind Calico", func(f *fixture) {
-		f.answers(f.Client.From(secondClient), "tcp", port80(publics[0]))
+		f.answers(f.Client.From(secondClient), "tcp", rig.Port80(publics[0]))
 		f.imitateCalico()
-		f.shutOut(f.Client.From(secondClient), port80(publics[0]))
+		f.shutOut(f.Client.From(secondClient), rig.Port80(publics[0]))
 		serves(f, publics...)
 		// This also shows that the router does drop a reply from the wrong VLAN.
 		for _, vip := range privates {
-			f.shutOut(f.Client, port80(vip))
+			f.shutOut(f.Client, rig.Port80(vip))
 		}
 		f.refusedWith("private", "RulesShadowed", "iptablesMangleAllowAction: Return")
 		f.condition("public", metav1.ConditionTrue)

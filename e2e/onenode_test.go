@@ -55,6 +55,6 @@ func TestOneNode(t *testing.T) {
 	f.condition("web", metav1.ConditionTrue, "there is no standby")
 	pod, _ := f.pod(app, only.Name)
 	for _, from := range []lab.Host{f.Client, f.Neighbor, only.Host, pod} {
-		f.seesExactly(from, port80(vip), rig.Answer.Node, only.Name)
+		f.seesExactly(from, rig.Port80(vip), rig.Answer.Node, only.Name)
 	}
 }

@@ -35,9 +35,9 @@ func (f *fixture) strayEnds(vip netip.Addr) {
 		defer f.run(node.Host, append([]string{"iptables", "-D"}, rule...)...)
 	}
 	for i := range uint16(strays) {
-		f.must(rig.SendStray(f.Client, netip.AddrPortFrom(netip.MustParseAddr("198.18.2.10"), 1100+i), port80(vip)))
+		f.must(rig.SendStray(f.Client, netip.AddrPortFrom(netip.MustParseAddr("198.18.2.10"), 1100+i), rig.Port80(vip)))
 	}
-	f.sample(f.Client, "tcp", port80(vip), 20) // these queue behind any copy that is still about
+	f.sample(f.Client, "tcp", rig.Port80(vip), 20) // these queue behind any copy that is still about
 	received := 0
 	for _, node := range f.Nodes() {
 		found := regexp.MustCompile(`\[(\d+):\d+\].*strays`).FindStringSubmatch(f.run(node.Host, "iptables-save", "-c", "-t", "raw"))

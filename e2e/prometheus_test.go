@@ -38,7 +38,7 @@ func TestPrometheus(t *testing.T) {
 	pool := f.subnets(fmt.Sprintf("subnets: [{name: %s, autoAssign: false, addresses: [198.18.43.20, 198.18.43.9-198.18.43.8]}]", f.ns))
 	f.create(app, "waiting", annotated("keeplb.io/subnet", "nowhere"))
 	vip := f.expose(app, "web", annotated("keeplb.io/subnet", f.ns))
-	f.traffic(rig.Load{From: f.Client, To: port80(vip), PerSecond: 5})
+	f.traffic(rig.Load{From: f.Client, To: rig.Port80(vip), PerSecond: 5})
 
 	t.Run("every query of the dashboard has data", func(t *testing.T) {
 		f := f.in(t)

@@ -47,11 +47,11 @@ func (f *fixture) spreadsEvenly(vip netip.Addr) {
 	const calls = 600
 	holder, _ := f.pair(vip)
 	for _, network := range []string{"tcp", "udp"} {
-		f.answers(f.Client, network, port80(vip))
+		f.answers(f.Client, network, rig.Port80(vip))
 		labels := []string{fmt.Sprintf("vip=%q", vip), fmt.Sprintf(`listener="%s/80"`, strings.ToUpper(network))}
 		before, err := f.SpeakerMetrics(f.ctx, holder)
 		f.must(err)
-		pods := f.sample(f.Client, network, port80(vip), calls)
+		pods := f.sample(f.Client, network, rig.Port80(vip), calls)
 		after, err := f.SpeakerMetrics(f.ctx, holder)
 		f.must(err)
 
@@ -113,10 +113,10 @@ func (f *fixture) servesInside(app rig.App, vip netip.Addr) {
 	for _, node := range f.Nodes() {
 		pod, name := f.pod(app, node.Name)
 		for _, network := range []string{"tcp", "udp"} {
-			if pods := f.sample(node.Host, network, port80(vip), 9); len(pods) != 3 {
+			if pods := f.sample(node.Host, network, rig.Port80(vip), 9); len(pods) != 3 {
 				f.t.Errorf("%s: node %s reached %v", network, node.Name, pods)
 			}
-			if pods := f.sample(pod, network, port80(vip), 9); len(pods) != 3 || pods[name] == 0 {
+			if pods := f.sample(pod, network, rig.Port80(vip), 9); len(pods) != 3 || pods[name] == 0 {
 				f.t.Errorf("%s: pod %s reached %v", network, name, pods)
 			}
 		}
@@ -128,8 +128,8 @@ func TestHolderUsesOtherNodePorts(t *testing.T) {
 	f := parallel(t)
 	vip := f.expose(f.app("web"), "web")
 	holder, _ := f.pair(vip)
-	f.answers(f.Client, "tcp", port80(vip))
-	f.sample(f.Client, "tcp", port80(vip), 30)
+	f.answers(f.Client, "tcp", rig.Port80(vip))
+	f.sample(f.Client, "tcp", rig.Port80(vip), 30)
 	saved, nodePort := f.run(holder.Host, "iptables-save", "--counters", "-t", "nat"), f.service("web").Spec.Ports[0].NodePort
 	for _, node := range f.Nodes() {
 		rule := regexp.MustCompile(fmt.Sprintf(`\[\d\d+:\d+\] -A KEEPLB-.* -p tcp .*--to-destination %s:%d\n`, node.IP(lab.Private), nodePort))
@@ -185,7 +185,7 @@ func TestDeletionLeavesNothing(t *testing.T) {
 	f.create(app, "retyped", private)
 	vips := append(f.ready("deleted"), f.ready("retyped")...)
 	for _, vip := range vips {
-		f.answers(f.Client, "udp", port80(vip))
+		f.answers(f.Client, "udp", rig.Port80(vip))
 		if f.traces(regexp.QuoteMeta(vip.String())) == nil {
 			t.Fatalf("no node shows a trace of %s while it is served", vip)
 		}

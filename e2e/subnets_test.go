@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/keeplb/keeplb/e2e/lab"
+	"github.com/keeplb/keeplb/e2e/rig"
 )
 
 func TestSubnetFields(t *testing.T) {
@@ -57,8 +58,8 @@ func TestSubnetFields(t *testing.T) {
 	f.stage("addresses on the nodes' own segment", func(f *fixture) {
 		vip := netip.MustParseAddr("198.18.1.210")
 		f.servedAt("home", vip)
-		f.answers(f.Neighbor, "tcp", port80(vip))
-		f.answers(f.Neighbor, "udp", port80(vip))
+		f.answers(f.Neighbor, "tcp", rig.Port80(vip))
+		f.answers(f.Neighbor, "udp", rig.Port80(vip))
 		f.inSync(vip)
 	})
 	f.stage("nodeSelector, interface, cidr and gateway", func(f *fixture) {

@@ -48,7 +48,7 @@ func TestTencentSharing(t *testing.T) {
 		t.Errorf("the sharer has the id %q", got)
 	}
 	second := netip.AddrPortFrom(vip, 81)
-	f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1")
+	f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n1")
 	f.seesExactly(f.Client, second, rig.Answer.Node, "n2")
 	f.inSync(vip)
 	f.unharmed(traffic)
@@ -58,7 +58,7 @@ func TestTencentSharing(t *testing.T) {
 
 	traffic = f.traffic(rig.Load{From: f.Client, To: second, PerSecond: 50, Open: 6})
 	f.kubectl("delete", "service", "-n", f.ns, "first")
-	f.shutOut(f.Client, port80(vip))
+	f.shutOut(f.Client, rig.Port80(vip))
 	f.unharmed(traffic)
 	f.servedAt("second", vip)
 }
@@ -69,28 +69,28 @@ func TestTencentMembers(t *testing.T) {
 	vip := f.expose(f.app("web"), "web")
 	holder, standby := f.pair(vip)
 	third := f.third(holder, standby)
-	f.seesExactly(f.Client, port80(vip), f.forwardingNode, "n1", "n2", "n3")
+	f.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, "n1", "n2", "n3")
 
 	f.stage("nodes follow their labels", func(sub *fixture) {
 		sub.edit("web", annotated(tencentKey+"backends-label", label+"=yes"))
 		sub.refusedWith("web", "NoMembers", "no node matches")
-		sub.shutOut(f.Client, port80(vip))
+		sub.shutOut(f.Client, rig.Port80(vip))
 		f.relabelNode(third.Name, label, new("yes"))
-		sub.seesExactly(f.Client, port80(vip), f.forwardingNode, third.Name)
-		sub.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1", "n2", "n3")
+		sub.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, third.Name)
+		sub.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n1", "n2", "n3")
 		f.relabelNode(holder.Name, label, new("yes"))
 		f.relabelNode(standby.Name, label, new("yes"))
 		f.relabelNode(third.Name, label, new("no"))
-		sub.seesExactly(f.Client, port80(vip), f.forwardingNode, holder.Name, standby.Name)
+		sub.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, holder.Name, standby.Name)
 		sub.condition("web", metav1.ConditionTrue)
 		sub.inSync(vip)
 	})
 	f.stage("pod mode", func(f *fixture) {
 		f.edit("web", annotated("service.cloud.tencent.com/direct-access", "true"))
-		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, holder.Name, standby.Name)
+		f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, holder.Name, standby.Name)
 		f.edit("web", annotated(tencentKey+"backends-label", "", "keeplb.io/forwarding", "pod"))
-		f.seesExactly(f.Client, port80(vip), rig.Answer.Node, "n1", "n2", "n3")
-		f.seesExactly(f.Client, port80(vip), f.forwardingNode, holder.Name)
+		f.seesExactly(f.Client, rig.Port80(vip), rig.Answer.Node, "n1", "n2", "n3")
+		f.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, holder.Name)
 		f.inSync(vip)
 	})
 }
@@ -103,7 +103,7 @@ func TestTencentBandwidth(t *testing.T) {
 	vip := f.expose(app, "web", func(s *corev1.Service) {
 		s.Spec.Ports = append(s.Spec.Ports, corev1.ServicePort{Name: "iperf", Port: 5201, TargetPort: intstr.FromInt32(5201)})
 	})
-	f.answers(f.Client, "tcp", port80(vip))
+	f.answers(f.Client, "tcp", rig.Port80(vip))
 	pod, _ := f.pod(app, "n2")
 	running, stop := context.WithTimeout(f.ctx, 10*time.Minute)
 	server := pod.Command(running, iperf, "--server")

@@ -82,7 +82,7 @@ func TestUninstall(t *testing.T) {
 	t.Cleanup(func() { f.edit("foreign", func(s *corev1.Service) { s.Finalizers = nil }) })
 	f.expose(app, "outer", dualStack)
 	addresses := map[string][]netip.Addr{"inner": f.ready("inner"), "outer": f.ready("outer")}
-	f.answers(f.Client, "tcp", port80(addresses["inner"][0]))
+	f.answers(f.Client, "tcp", rig.Port80(addresses["inner"][0]))
 	want := []string{"KEEPLB", "fwmark", "eth0/src_valid_mark:1", addresses["outer"][1].String()}
 	if during := fmt.Sprint(f.inventories()); !containsAll(during, want) {
 		t.Fatalf("the inventory misses one of %q:\n%s", want, during)
@@ -121,6 +121,6 @@ func TestUninstall(t *testing.T) {
 		if has := f.ready(name); !slices.Equal(has, had) {
 			t.Errorf("%s had %v, and has %v after the reinstall", name, had, has)
 		}
-		f.answers(f.Client, "tcp", port80(had[0]))
+		f.answers(f.Client, "tcp", rig.Port80(had[0]))
 	}
 }

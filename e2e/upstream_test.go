@@ -45,11 +45,11 @@ func TestUpstreamLifecycle(t *testing.T) {
 
 	for i, network := range tcpAndUDP {
 		f.stage(fmt.Sprintf("%02d type and ports, %s", i+1, network), func(f *fixture) {
-			f.answers(f.Client, network, port80(vip))
+			f.answers(f.Client, network, rig.Port80(vip))
 			// The API server draws no NodePort this low while it has others.
 			f.amend("web", func(s *corev1.Service) { s.Spec.Ports[i].NodePort, s.Spec.Ports[i].Port = int32(30061+i), 81 })
 			f.answers(f.Client, network, netip.AddrPortFrom(vip, 81))
-			if _, err := rig.Call(f.ctx, f.Client, network, port80(vip)); err == nil {
+			if _, err := rig.Call(f.ctx, f.Client, network, rig.Port80(vip)); err == nil {
 				f.t.Error("the old port still answers")
 			}
 			f.servedAt("web", vip)
@@ -58,14 +58,14 @@ func TestUpstreamLifecycle(t *testing.T) {
 	f.stage("09 without NodePorts, and with them", func(f *fixture) {
 		f.amend("web", listeningOn(80), withoutNodePorts)
 		holder, _ := f.pair(vip)
-		f.seesExactly(f.Client, port80(vip), f.forwardingNode, holder.Name)
+		f.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, holder.Name)
 		f.inSync(vip)
 		f.edit("web", func(s *corev1.Service) { s.Spec.AllocateLoadBalancerNodePorts = new(true) })
-		f.seesExactly(f.Client, port80(vip), f.forwardingNode, "n1", "n2", "n3")
+		f.seesExactly(f.Client, rig.Port80(vip), f.forwardingNode, "n1", "n2", "n3")
 	})
 	f.stage("08 the finalizer", func(f *fixture) {
 		become(f, corev1.ServiceTypeClusterIP)
-		f.shutOut(f.Client, port80(vip))
+		f.shutOut(f.Client, rig.Port80(vip))
 		become(f, corev1.ServiceTypeLoadBalancer)
 		f.servedAt("web", vip)
 		f.kubectl("delete", "service", "-n", f.ns, "web", "--timeout", rig.Patience.String())
@@ -82,7 +82,7 @@ func TestUpstreamSourceRanges(t *testing.T) {
 	app := f.app("web", "n1", "n2")
 	f.create(app, "web", dualStack)
 	vips := f.ready("web")
-	to, to6 := port80(vips[0]), port80(vips[1])
+	to, to6 := rig.Port80(vips[0]), rig.Port80(vips[1])
 	pod1, _ := f.pod(app, "n1")
 	pod2, _ := f.pod(app, "n2")
 	holder, standby := f.pair(vips[0])
@@ -184,22 +184,22 @@ func TestUpstreamAffinity(t *testing.T) {
 		vips := f.ready(name)
 		f.stage(fmt.Sprintf("%02d affinity, %s", 4+2*i, name), func(f *fixture) {
 			for _, vip := range vips {
-				f.sticksTo(f.Client, port80(vip))
-				f.sticksTo(f.Node(1).Host, port80(vip))
+				f.sticksTo(f.Client, rig.Port80(vip))
+				f.sticksTo(f.Node(1).Host, rig.Port80(vip))
 				f.inSync(vip)
 			}
 		})
 		f.stage(fmt.Sprintf("%02d switching affinity, %s", 5+2*i, name), func(f *fixture) {
 			f.amend(name, notSticky)
-			f.reachesPods(port80(vips[0]), 2)
+			f.reachesPods(rig.Port80(vips[0]), 2)
 			f.amend(name, stickyFor(600))
-			if f.sticksTo(f.Client, port80(vips[0])) == f.sticksTo(f.Client.From(secondClient), port80(vips[0])) {
+			if f.sticksTo(f.Client, rig.Port80(vips[0])) == f.sticksTo(f.Client.From(secondClient), rig.Port80(vips[0])) {
 				f.t.Error("two clients in a row got the same pod")
 			}
 		})
 	}
 	f.stage("the timeout", func(f *fixture) {
-		to := port80(f.ready("cluster")[0])
+		to := rig.Port80(f.ready("cluster")[0])
 		afterPause := func() string {
 			time.Sleep(1500 * time.Millisecond) // the client's silence is what is tested
 			return f.answers(f.Client, "tcp", to).Pod
@@ -228,7 +228,7 @@ func TestUpstreamUDP(t *testing.T) {
 	// Three flows meet each kind of member, and a node's own is translated where it starts.
 	var flows []*rig.Session
 	for _, name := range []string{"nodeport", "pod"} {
-		to := port80(f.ready(name)[0])
+		to := rig.Port80(f.ready(name)[0])
 		f.answers(f.Client, "udp", to)
 		for _, from := range []lab.Host{f.Client, f.Client, f.Client, f.Node(3).Host} {
 			flow, err := rig.Open(f.ctx, from, "udp", to)
@@ -275,7 +275,7 @@ func TestUpstreamRollingUpdate(t *testing.T) {
 	for _, name := range names {
 		vip := f.ready(name)[0]
 		f.pair(vip)
-		loads = append(loads, f.traffic(rig.Load{From: f.Client, To: port80(vip), PerSecond: 50}))
+		loads = append(loads, f.traffic(rig.Load{From: f.Client, To: rig.Port80(vip), PerSecond: 50}))
 	}
 	// Each node is without a ready pod for a while, as under a DaemonSet.
 	const update = `{"spec": {"strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}, "template": {"metadata": {"labels": {"release": "2"}}}}}`
@@ -305,7 +305,7 @@ func TestUpstreamLocal(t *testing.T) {
 	f := parallel(t)
 	app := f.app("web", "n1")
 	vip := f.expose(app, "web", local)
-	to := port80(vip)
+	to := rig.Port80(vip)
 
 	f.stage("14 the client's address is kept", func(f *fixture) {
 		f.seesExactly(f.Client, to, seenClient, firstClient.String())

@@ -79,6 +79,9 @@ func (a App) Service(name string) *corev1.Service {
 	}
 }
 
+// Port80 returns where an App's Service listens on a VIP.
+func Port80(vip netip.Addr) netip.AddrPort { return netip.AddrPortFrom(vip, 80) }
+
 // Scale sets the App's number of pods on the nodes named, and waits until they are ready.
 func (r *Rig) Scale(ctx context.Context, app App, pods map[string]int32) error {
 	deployments := r.API.AppsV1().Deployments(app.Namespace)

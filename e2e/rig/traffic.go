@@ -27,7 +27,7 @@ type Load struct {
 
 // Steady is the traffic of the fault tests and the benchmark.
 func (r *Rig) Steady(vip netip.Addr) Load {
-	return Load{From: r.Client, To: netip.AddrPortFrom(vip, 80), PerSecond: 100, Open: 60, UDP: true}
+	return Load{From: r.Client, To: Port80(vip), PerSecond: 100, Open: 60, UDP: true}
 }
 
 // Attempt is one new connection or datagram, or the fate of one open connection.

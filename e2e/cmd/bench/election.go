@@ -26,7 +26,7 @@ func (t *trial) soleHolder(vip netip.Addr, former ...lab.Node) time.Time {
 		if routed := t.routedTo(vip); routed.Name != holders[0].Name {
 			return fmt.Errorf("%s is on %s, and the router sends to %s", vip, holders[0], routed)
 		}
-		_, err := rig.Call(t.ctx, t.Client, "tcp", port80(vip))
+		_, err := rig.Call(t.ctx, t.Client, "tcp", rig.Port80(vip))
 		return err
 	})
 }

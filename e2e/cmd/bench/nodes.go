@@ -51,7 +51,7 @@ func (t *trial) failover(prefix string, at time.Time, traffic *rig.Traffic) time
 }
 
 func (t *trial) comesBack(vip netip.Addr, revive func()) {
-	t.reaches(port80(vip), 1)
+	t.reaches(rig.Port80(vip), 1)
 	holder, traffic := t.routedTo(vip), t.start(t.Steady(vip))
 	revive()
 	t.must(t.AwaitCalm(t.ctx))

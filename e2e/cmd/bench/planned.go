@@ -52,7 +52,7 @@ func (t *trial) strayCopies(vip netip.Addr) float64 {
 		})
 	}
 	for i := range uint16(strays) {
-		t.must(rig.SendStray(t.Client, netip.AddrPortFrom(netip.MustParseAddr("198.18.2.10"), 1100+i), port80(vip)))
+		t.must(rig.SendStray(t.Client, netip.AddrPortFrom(netip.MustParseAddr("198.18.2.10"), 1100+i), rig.Port80(vip)))
 	}
 	t.sleep(time.Second / 2)
 	received := 0
@@ -86,7 +86,7 @@ func drain(t *trial) {
 	before := t.steady(vip)
 	t.fault(t.Drain(t.ctx, holder))
 	t.soleHolder(vip, holder)
-	after := t.start(rig.Load{From: t.Client, To: port80(vip), Open: 60})
+	after := t.start(rig.Load{From: t.Client, To: rig.Port80(vip), Open: 60})
 	t.sleep(leadIn)
 	t.counted("drained: open connections broken", len(before.SoFar().Open), none)
 
@@ -125,7 +125,7 @@ func appRoll(t *trial) {
 	for policy, vip := range map[string]netip.Addr{"Cluster": t.web(), "Local": t.serving("local")} {
 		t.pair(vip)
 		// Open connections and flows end with their pods.
-		traffics[policy] = t.start(rig.Load{From: t.Client, To: port80(vip), PerSecond: 100})
+		traffics[policy] = t.start(rig.Load{From: t.Client, To: rig.Port80(vip), PerSecond: 100})
 	}
 	t.kubectl("rollout", "restart", "-n", t.app.Namespace, "deployment")
 	t.must(t.Scale(t.ctx, t.app, t.Everywhere(1)))
@@ -150,7 +150,7 @@ func (t *trial) stall(wait time.Duration) upgrade {
 		t.create("only-"+node.Name, from("only-"+node.Name))
 	}
 	for _, node := range t.Nodes() {
-		u.alone = append(u.alone, t.start(rig.Load{From: t.Client, To: port80(t.serving("only-" + node.Name)), PerSecond: 33, Open: 20}))
+		u.alone = append(u.alone, t.start(rig.Load{From: t.Client, To: rig.Port80(t.serving("only-" + node.Name)), PerSecond: 33, Open: 20}))
 	}
 	u.paired = t.steady(t.web())
 	u.rollBack = t.fault(t.StallUpgrade(t.ctx, u.tag))

@@ -177,7 +177,7 @@ func (t *trial) endpointChange(pod corev1.Pod) {
 	var group errgroup.Group
 	for i, node := range t.Nodes() {
 		group.Go(func() (err error) {
-			answered[i], err = firstAnswer(t.ctx, node.Host, port80(vip), pod.Name)
+			answered[i], err = firstAnswer(t.ctx, node.Host, rig.Port80(vip), pod.Name)
 			return err
 		})
 	}
@@ -230,7 +230,7 @@ func (t *trial) busiestDies(held map[string][]netip.Addr) {
 	const perSecond = 5
 	var traffics []*rig.Traffic
 	for _, vip := range vips[1:] {
-		traffics = append(traffics, t.start(rig.Load{From: t.Client, To: port80(vip), PerSecond: perSecond}))
+		traffics = append(traffics, t.start(rig.Load{From: t.Client, To: rig.Port80(vip), PerSecond: perSecond}))
 		t.sleep(time.Second / perSecond / time.Duration(len(vips)))
 	}
 	traffics = append(traffics, t.steady(vips[0]))

@@ -97,7 +97,7 @@ func (t *trial) address(name string) netip.Addr {
 // serving waits until a Service answers steadily, and returns its VIP.
 func (t *trial) serving(name string) netip.Addr {
 	vip := t.address(name)
-	t.reaches(port80(vip), 1)
+	t.reaches(rig.Port80(vip), 1)
 	return vip
 }
 
@@ -111,7 +111,7 @@ func (t *trial) web() netip.Addr {
 	if t.lb == keeplb {
 		t.pair(vip)
 	}
-	t.reaches(port80(vip), len(t.Nodes()))
+	t.reaches(rig.Port80(vip), len(t.Nodes()))
 	return vip
 }
 
@@ -127,8 +127,6 @@ func (t *trial) reaches(to netip.AddrPort, pods int) {
 		return err
 	})
 }
-
-func port80(vip netip.Addr) netip.AddrPort { return netip.AddrPortFrom(vip, 80) }
 
 // routedTo returns the node that the router sends a VIP's packets to, whoever told it to.
 func (t *trial) routedTo(vip netip.Addr) lab.Node {

@@ -18,7 +18,7 @@ func newService(t *trial) {
 	t.create(name, servedBy(t.lb, t.lb.address.Next()))
 	vip := t.address(name)
 	t.timed("address in the status after", time.Since(at), low)
-	answered, err := firstAnswer(t.ctx, t.Client, port80(vip), "")
+	answered, err := firstAnswer(t.ctx, t.Client, rig.Port80(vip), "")
 	t.must(err)
 	t.timed("first answer after", answered.Sub(at), atMost(3))
 }
@@ -74,7 +74,7 @@ func speed(t *trial) {
 func (t *trial) againstNodePort(prefix string, vip netip.Addr, goal target) {
 	plain := t.plainNodePort(t.routedTo(vip))
 	for _, w := range workloads {
-		rate, share := t.compare(w, port80(vip), plain)
+		rate, share := t.compare(w, rig.Port80(vip), plain)
 		t.record(prefix+w.name, rate, w.unit, high)
 		t.record(prefix+w.name+", over a plain NodePort's", share, ratio, goal)
 	}
@@ -93,12 +93,12 @@ func directReturn(t *trial) {
 	vips := map[string]netip.Addr{}
 	for _, mode := range modes {
 		vips[mode] = t.address(mode)
-		t.reaches(port80(vips[mode]), 2)
+		t.reaches(rig.Port80(vips[mode]), 2)
 		t.ready(mode)
 	}
 	for _, mode := range modes {
 		sent, busy := t.sentBy(holder), t.machineBusy()
-		load := &contender{to: port80(vips[mode])}
+		load := &contender{to: rig.Port80(vips[mode])}
 		t.heat(downloads, []*contender{load})
 		busy = t.machineBusy() - busy
 		now, gigabytes := t.sentBy(holder), load.requests*downloadSize/1e9
@@ -106,7 +106,7 @@ func directReturn(t *trial) {
 		t.record(mode+": packets that the holder sends, per GB", (now.packets-sent.packets)/gigabytes, count, low)
 		t.record(mode+": CPU time of the whole machine, per GB", busy.Seconds()/gigabytes, seconds, low)
 	}
-	rate, share := t.compare(downloads, port80(vips["direct"]), port80(vips["nodeport"]))
+	rate, share := t.compare(downloads, rig.Port80(vips["direct"]), rig.Port80(vips["nodeport"]))
 	t.record("direct: throughput", rate, gigabits, high)
 	t.record("direct's throughput over nodeport's", share, ratio, high)
 	t.note("a packet is up to 64 KB here, as the lab's links offload segmentation")
