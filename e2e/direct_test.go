@@ -8,7 +8,6 @@ import (
 	"math"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -57,15 +56,10 @@ func (f *fixture) breaksOnly(traffic *rig.Traffic, node string) rig.Result {
 }
 
 func (f *fixture) sentBytes(node lab.Node) float64 {
-	for line := range strings.Lines(f.run(node.Host, "cat", "/proc/net/dev")) {
-		if fields := strings.Fields(line); fields[0] == "eth1:" {
-			sent, err := strconv.ParseFloat(fields[9], 64)
-			f.must(err)
-			return sent
-		}
-	}
-	f.t.Fatalf("%s has no eth1", node.Name)
-	return 0
+	f.t.Helper()
+	sent, err := rig.SentBy(f.ctx, node, "eth1")
+	f.must(err)
+	return sent.Bytes
 }
 
 func (f *fixture) download(from lab.Host, vip netip.Addr, times, size int) {

@@ -5,8 +5,6 @@ package e2e
 import (
 	"fmt"
 	"net/netip"
-	"regexp"
-	"strconv"
 	"testing"
 	"time"
 
@@ -28,24 +26,14 @@ func (f *fixture) move(vip netip.Addr) lab.Node {
 // strayEnds sends stray ACKs, and counts how often the nodes receive them.
 func (f *fixture) strayEnds(vip netip.Addr) {
 	f.t.Helper()
-	const strays, mostCopies = 20, 5 // the holder, the bucket's owner, and three second chances
-	rule := []string{"PREROUTING", "-t", "raw", "-d", vip.String(), "-p", "tcp", "--sport", "1100:1199", "-m", "comment", "--comment", "strays"}
-	for _, node := range f.Nodes() {
-		f.run(node.Host, append([]string{"iptables", "-I"}, rule...)...)
-		defer f.run(node.Host, append([]string{"iptables", "-D"}, rule...)...)
-	}
-	for i := range uint16(strays) {
-		f.must(rig.SendStray(f.Client, netip.AddrPortFrom(netip.MustParseAddr("198.18.2.10"), 1100+i), rig.Port80(vip)))
-	}
-	f.sample(f.Client, "tcp", rig.Port80(vip), 20) // these queue behind any copy that is still about
-	received := 0
-	for _, node := range f.Nodes() {
-		found := regexp.MustCompile(`\[(\d+):\d+\].*strays`).FindStringSubmatch(f.run(node.Host, "iptables-save", "-c", "-t", "raw"))
-		n, _ := strconv.Atoi(found[1])
-		received += n
-	}
-	if received <= strays || received > strays*mostCopies {
-		f.t.Errorf("the nodes received %d packets for %d strays; some must be relayed, and none may loop", received, strays)
+	const mostCopies = 5 // the holder, the bucket's owner, and three second chances
+	received, err := f.CountStrays(f.ctx, vip, func() error {
+		_, err := rig.Sample(f.ctx, f.Client, "tcp", rig.Port80(vip), 20) // these queue behind any copy that is still about
+		return err
+	})
+	f.must(err)
+	if received <= rig.Strays || received > rig.Strays*mostCopies {
+		f.t.Errorf("the nodes received %d packets for %d strays; some must be relayed, and none may loop", received, rig.Strays)
 	}
 }
 

@@ -36,8 +36,8 @@ func listenRaw(host lab.Host, network string, from netip.Addr) (conn net.PacketC
 	return conn, err
 }
 
-// SendStray sends one TCP ACK of a connection that never existed.
-func SendStray(host lab.Host, from, to netip.AddrPort) error {
+// sendStray sends one TCP ACK of a connection that never existed.
+func sendStray(host lab.Host, from, to netip.AddrPort) error {
 	conn, err := listenRaw(host, "ip4:tcp", from.Addr())
 	if err != nil {
 		return err

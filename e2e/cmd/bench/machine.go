@@ -46,16 +46,11 @@ func (t *trial) machineBusy() (busy time.Duration) {
 	return busy
 }
 
-type sent struct{ bytes, packets float64 }
-
 // sentBy sums a node's two cables.
-func (t *trial) sentBy(node lab.Node) (sum sent) {
-	for line := range strings.Lines(t.on(node.Host, "cat", "/proc/net/dev")) {
-		if fields := strings.Fields(line); fields[0] == "eth0:" || fields[0] == "eth1:" {
-			sum.bytes, sum.packets = sum.bytes+number(fields[9]), sum.packets+number(fields[10])
-		}
-	}
-	return sum
+func (t *trial) sentBy(node lab.Node) rig.Sent {
+	sent, err := rig.SentBy(t.ctx, node, "eth0", "eth1")
+	t.must(err)
+	return sent
 }
 
 // process is one of a node's; the ids are the node's too.

@@ -1,11 +1,8 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
-	"regexp"
-	"strconv"
 	"time"
 
 	"github.com/keeplb/keeplb/e2e/rig"
@@ -39,32 +36,13 @@ func moves(t *trial) {
 	t.harm("", none, traffics...)
 }
 
-var strayCounter = regexp.MustCompile(`\[(\d+):\d+\].*strays`)
-
 func (t *trial) strayCopies(vip netip.Addr) float64 {
-	const strays = 20
-	rule := []string{"PREROUTING", "-t", "raw", "-d", vip.String(), "-p", "tcp", "--sport", "1100:1199", "-m", "comment", "--comment", "strays"}
-	for _, node := range t.Nodes() {
-		t.on(node.Host, append([]string{"iptables", "-I"}, rule...)...)
-		t.cleanup(func(ctx context.Context) error {
-			_, err := node.Run(ctx, append([]string{"iptables", "-D"}, rule...)...)
-			return err
-		})
+	received, err := t.CountStrays(t.ctx, vip, func() error { return rig.Sleep(t.ctx, time.Second/2) })
+	t.must(err)
+	if received < rig.Strays {
+		t.must(fmt.Errorf("only %d of %d strays arrived", received, rig.Strays))
 	}
-	for i := range uint16(strays) {
-		t.must(rig.SendStray(t.Client, netip.AddrPortFrom(netip.MustParseAddr("198.18.2.10"), 1100+i), rig.Port80(vip)))
-	}
-	t.sleep(time.Second / 2)
-	received := 0
-	for _, node := range t.Nodes() {
-		n, err := strconv.Atoi(strayCounter.FindStringSubmatch(t.on(node.Host, "iptables-save", "-c", "-t", "raw"))[1])
-		t.must(err)
-		received += n
-	}
-	if received < strays {
-		t.must(fmt.Errorf("only %d of %d strays arrived", received, strays))
-	}
-	return float64(received) / strays
+	return float64(received) / rig.Strays
 }
 
 // oldPodsGo waits until none of the application's pods is terminating.

@@ -102,8 +102,8 @@ func directReturn(t *trial) {
 		t.heat(downloads, []*contender{load})
 		busy = t.machineBusy() - busy
 		now, gigabytes := t.sentBy(holder), load.requests*downloadSize/1e9
-		t.record(mode+": bytes that the holder sends, per GB", (now.bytes-sent.bytes)/1e6/gigabytes, megabytes, low)
-		t.record(mode+": packets that the holder sends, per GB", (now.packets-sent.packets)/gigabytes, count, low)
+		t.record(mode+": bytes that the holder sends, per GB", (now.Bytes-sent.Bytes)/1e6/gigabytes, megabytes, low)
+		t.record(mode+": packets that the holder sends, per GB", (now.Packets-sent.Packets)/gigabytes, count, low)
 		t.record(mode+": CPU time of the whole machine, per GB", busy.Seconds()/gigabytes, seconds, low)
 	}
 	rate, share := t.compare(downloads, rig.Port80(vips["direct"]), rig.Port80(vips["nodeport"]))
