@@ -67,20 +67,7 @@ func (f *fixture) namespace() string {
 		if f.t.Failed() {
 			f.dump()
 		}
-		// The namespace's own deletion takes seconds to begin, and the next test needs the addresses.
-		services := f.API.CoreV1().Services(name)
-		f.await("the Services to go", func() error {
-			left, err := services.List(f.ctx, metav1.ListOptions{})
-			if err != nil || len(left.Items) == 0 {
-				return err
-			}
-			for _, service := range left.Items {
-				_ = services.Delete(f.ctx, service.Name, metav1.DeleteOptions{})
-			}
-			return fmt.Errorf("%d are left", len(left.Items))
-		})
-		f.must(f.API.AppsV1().Deployments(name).DeleteCollection(f.ctx, metav1.DeleteOptions{}, metav1.ListOptions{}))
-		f.must(f.API.CoreV1().Namespaces().Delete(f.ctx, name, metav1.DeleteOptions{}))
+		f.must(f.RemoveNamespace(f.ctx, name))
 	})
 	return name
 }
@@ -124,8 +111,7 @@ func (f *fixture) kubectl(args ...string) string {
 // Calling it again replaces the pool.
 func (f *fixture) subnets(yaml string) string {
 	f.t.Helper()
-	f.must(f.Apply(f.ctx, fmt.Sprintf(`{"apiVersion": "v1", "kind": "ConfigMap", "data": {"subnets.yaml": %q},
-		"metadata": {"name": %q, "namespace": "ibm-system", "labels": {"keeplb.io/subnets": ""}}}`, yaml, f.ns)))
+	f.must(f.SetSubnets(f.ctx, f.ns, yaml))
 	f.t.Cleanup(func() { _ = f.API.CoreV1().ConfigMaps(record.Namespace).Delete(f.ctx, f.ns, metav1.DeleteOptions{}) })
 	return f.ns
 }
