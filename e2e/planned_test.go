@@ -208,12 +208,7 @@ func TestApplicationRolls(t *testing.T) {
 	}
 	f.kubectl("rollout", "restart", "-n", f.ns, "deployment/web-n1", "deployment/web-n2")
 	f.must(f.Scale(f.ctx, app, map[string]int32{"n1": 1, "n2": 1}))
-	f.await("the old pods to go", func() error {
-		if pods := f.kubectl("get", "pods", "-n", f.ns, "-o", "jsonpath={.items[*].metadata.deletionTimestamp}"); pods != "" {
-			return fmt.Errorf("some are terminating: %s", pods)
-		}
-		return nil
-	})
+	f.must(f.AwaitOldPodsGone(f.ctx, f.ns))
 	for _, traffic := range traffics {
 		f.unharmed(traffic)
 	}

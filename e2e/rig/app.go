@@ -103,6 +103,17 @@ func (r *Rig) Scale(ctx context.Context, app App, pods map[string]int32) error {
 	return nil
 }
 
+// AwaitOldPodsGone waits until none of a namespace's pods is terminating.
+func (r *Rig) AwaitOldPodsGone(ctx context.Context, namespace string) error {
+	return Await(ctx, "the old pods to go", func() error {
+		at, err := r.Kubectl(ctx, nil, "get", "pods", "-n", namespace, "-o", "jsonpath={.items[*].metadata.deletionTimestamp}")
+		if err == nil && at != "" {
+			err = fmt.Errorf("some have until %s", at)
+		}
+		return err
+	})
+}
+
 // Everywhere is an argument for Scale: so many pods on each node.
 func (r *Rig) Everywhere(pods int32) map[string]int32 {
 	all := map[string]int32{}

@@ -45,22 +45,12 @@ func (t *trial) strayCopies(vip netip.Addr) float64 {
 	return float64(received) / rig.Strays
 }
 
-// oldPodsGo waits until none of the application's pods is terminating.
-func (t *trial) oldPodsGo() {
-	t.must(rig.Await(t.ctx, "the old pods to go", func() error {
-		if at := t.kubectl("get", "pods", "-n", t.app.Namespace, "-o", "jsonpath={.items[*].metadata.deletionTimestamp}"); at != "" {
-			return fmt.Errorf("some have until %s", at)
-		}
-		return nil
-	}))
-}
-
 func drain(t *trial) {
 	vip := t.web()
 	holder, _ := t.pair(vip)
 	// A drain ends the connections to the node's own pods, whatever the load balancer does.
 	t.must(t.Scale(t.ctx, t.app, map[string]int32{holder.Name: 0}))
-	t.oldPodsGo()
+	t.must(t.AwaitOldPodsGone(t.ctx, t.app.Namespace))
 	before := t.steady(vip)
 	t.fault(t.Drain(t.ctx, holder))
 	t.soleHolder(vip, holder)
@@ -107,7 +97,7 @@ func appRoll(t *trial) {
 	}
 	t.kubectl("rollout", "restart", "-n", t.app.Namespace, "deployment")
 	t.must(t.Scale(t.ctx, t.app, t.Everywhere(1)))
-	t.oldPodsGo()
+	t.must(t.AwaitOldPodsGone(t.ctx, t.app.Namespace))
 	t.harm("Cluster: ", none, traffics["Cluster"])
 	t.harm("Local: ", none, traffics["Local"])
 }
