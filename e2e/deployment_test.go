@@ -20,7 +20,7 @@ func TestEveryKindOfDeletionIsRepaired(t *testing.T) {
 	vip := f.expose(f.app("web", "n2"), "web")
 	f.pair(vip)
 	name, deployments := record.DeploymentName(vip), f.API.AppsV1().Deployments(record.Namespace)
-	traffic := f.traffic(rig.Load{From: f.Client, To: netip.AddrPortFrom(vip, 80), PerSecond: 50, Open: 10})
+	traffic := f.traffic(rig.Load{From: f.Client, To: rig.Port80(vip), PerSecond: 50, Open: 10})
 	for _, cascade := range []string{"foreground", "orphan"} {
 		was, err := deployments.Get(f.ctx, name, metav1.GetOptions{})
 		f.must(err)
@@ -62,5 +62,5 @@ func TestAForeignDeploymentWithTheNameIsReported(t *testing.T) {
 		t.Errorf("a Service that would take any address got %s, want %s", vip, next)
 	}
 	f.kubectl("delete", "deployment", "-n", record.Namespace, name)
-	f.answers(f.Client, "tcp", netip.AddrPortFrom(f.ready("named")[0], 80))
+	f.answers(f.Client, "tcp", rig.Port80(f.ready("named")[0]))
 }

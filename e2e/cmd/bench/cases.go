@@ -33,7 +33,7 @@ var cases = []benchCase{
 	{name: "drain", long: true, measure: drain, about: "the holder is drained, then powered off"},
 	{name: "restarts", long: true, measure: restarts, about: "speakers and controllers are killed, then rolled"},
 	{name: "scale", long: true, measure: scale, about: "100 VIPs on three nodes"},
-	{name: "gate", long: true, measure: gate, about: "other traffic through a host with and without the rules of 100 VIPs"},
+	{name: "gate", long: true, measure: gate, about: "a plain NodePort, on nodes with and without the rules of 100 VIPs"},
 	{name: "keepalived", measure: keepalived, about: "the holder's keepalived is killed, or frozen"},
 	{name: "split", measure: split, about: "VRRP is blocked between the nodes, then healed"},
 	{name: "drift", measure: drift, about: "the holder's address and rules are tampered with"},

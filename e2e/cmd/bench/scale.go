@@ -35,7 +35,8 @@ func scale(t *trial) {
 	t.create("steered", forwarding("pod"), func(s *corev1.Service) { s.Spec.Selector = nil })
 	pods := t.pods()
 	t.steer(pods[0])
-	for i := range vips - 1 {
+	t.create("pod", forwarding("pod"))
+	for i := range vips - 2 {
 		t.create(fmt.Sprint("many-", i))
 	}
 	t.allPaired(vips)
@@ -59,6 +60,9 @@ func scale(t *trial) {
 		}
 	}
 	t.note("all three nodes' idle work takes from the client's cores here; the correction divides by a path through no node, measured in turn")
+	for range t.trials {
+		t.againstNodePort(fmt.Sprint("among ", vips, " Services, pod mode: "), t.serving("pod"), high)
+	}
 	for range t.trials {
 		t.busiestDies(t.allPaired(vips))
 	}

@@ -68,7 +68,7 @@ func (t *trial) race(w workload, contenders ...*contender) {
 	for range n {
 		t.heat(w, contenders)
 		t.forgetClosed()
-		contenders = slices.Concat(contenders[1:], contenders[:1])
+		contenders = slices.Concat(contenders[1:], contenders[:1]) // the first to start has a cold turn
 	}
 }
 
@@ -79,8 +79,14 @@ func (t *trial) heat(w workload, contenders []*contender) {
 	ctx, kill := context.WithCancel(t.ctx)
 	defer kill()
 	loads, outputs := make([]*exec.Cmd, len(contenders)), make([]bytes.Buffer, len(contenders))
+	order := make([]int, len(contenders))
+	for i := range order {
+		order[i] = i
+	}
 	for range turnsInHeat {
-		for i, c := range contenders {
+		slices.Reverse(order) // so that each follows the other as often as itself
+		for _, i := range order {
+			c := contenders[i]
 			if c.prepare != nil {
 				c.prepare()
 			}
