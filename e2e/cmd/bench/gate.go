@@ -3,61 +3,57 @@ package main
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
-	"strings"
-	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/keeplb/keeplb/e2e/lab"
 	"github.com/keeplb/keeplb/internal/report"
 )
 
-// probePeriod is that of the speakers' liveness probe, which allows them a minute of silence.
-const probePeriod = 10 * time.Second
-
-// gate measures what the rules of 100 VIPs cost a plain NodePort. In the case scale, 200 election
-// pods share two cores with the client. Here none runs, and between turns the nodes' ways into
-// keeplb's rules are taken out and put back, with nothing else changing.
+// gate measures what the rules of 100 VIPs cost a NodePort that stays on its node. In the case
+// scale, 200 election pods share two cores with the client. Here none runs, and a node with the
+// rules races one without. Each node has each part in turn.
 func gate(t *trial) {
 	t.rulesOfMany()
 	t.skipTimeWait()
-	to := t.plainNodePort(t.Node(1))
-	hook, unhook := t.hookScripts(t.Node(1))
-	hooked := true
-	set := func(ctx context.Context, wanted bool) error {
-		if hooked == wanted {
-			return nil
-		}
-		hooked = wanted
-		script := map[bool]string{true: hook, false: unhook}[wanted]
-		var group errgroup.Group
-		for _, node := range t.Nodes() {
-			group.Go(func() error {
-				_, err := node.Run(ctx, "sh", "-ec", script)
-				return err
-			})
-		}
-		return group.Wait()
+	t.create("one-node", nodePort, local)
+	on := func(node lab.Node) netip.AddrPort {
+		to := netip.AddrPortFrom(node.IP(lab.Public), uint16(t.service("one-node").Spec.Ports[0].NodePort))
+		t.reaches(to, 1)
+		return to
 	}
-	for range t.trials {
+	nodes := t.Nodes()
+	for i, bare := range nodes {
+		ruled := nodes[(i+1)%len(nodes)]
+		with, without := on(ruled), on(bare)
+		t.awaitHooks(ruled)
+		thaw := t.fault(t.FreezeSpeaker(t.ctx, bare)) // or it would repair the hooks
+		t.on(bare.Host, "sh", "-ec", unhook)
 		for _, w := range workloads {
-			// Speakers would repair the hooks.
-			var undos []func()
-			for _, node := range t.Nodes() {
-				undos = append(undos, t.fault(t.FreezeSpeaker(t.ctx, node)))
-			}
-			undos = append(undos, t.fault(func(ctx context.Context) error { return set(ctx, true) }, nil))
-			with := &contender{to: to, prepare: func() { t.must(set(t.ctx, true)) }}
-			without := &contender{to: to, prepare: func() { t.must(set(t.ctx, false)) }}
-			t.race(w, with, without)
-			t.record("unrelated "+w.name+", over that with no rules", with.rate(w)/without.rate(w), ratio, atLeast(0.95))
-			for _, undo := range slices.Backward(undos) {
-				undo()
-			}
-			t.sleep(t.length(probePeriod))
+			_, share := t.compare(w, with, without)
+			t.record("unrelated "+w.name+", over that with no rules", share, ratio, atLeast(0.95))
 		}
+		thaw()
+		t.awaitHooks(bare)
 	}
+}
+
+// unhook leaves no way into keeplb's chains and routes. Without keeplb a node has no built-in
+// chain in raw or mangle, and even an empty one costs.
+const unhook = `for table in filter nat raw mangle; do
+	iptables -t $table -S | sed -n 's/^-A \([A-Z]* -j KEEPLB-[A-Z]*\)$/\1/p' | while read -r jump; do
+		iptables -t $table -D $jump
+		case $table in raw | mangle) nft delete chain ip $table ${jump%% *} ;; esac
+	done
+done
+while ip rule del protocol 107 2>/dev/null; do :; done
+! iptables-save | grep -E '^-A [A-Z]+ -j KEEPLB'`
+
+func (t *trial) awaitHooks(node lab.Node) {
+	t.await("the hooks and routing rules of "+node.Name, func() error {
+		_, err := node.Run(t.ctx, "sh", "-c", "iptables -t raw -C PREROUTING -j KEEPLB-GUARD && ip rule show | grep 'proto 107'")
+		return err
+	})
 }
 
 // rulesOfMany gives every node the rules of 100 VIPs, and no election pod.
@@ -83,36 +79,4 @@ func (t *trial) rulesOfMany() {
 			return err
 		})
 	}
-}
-
-// hookScripts returns what adds and what removes the jumps from the built-in chains, and the routing rules.
-func (t *trial) hookScripts(node lab.Node) (hook, unhook string) {
-	var add, remove, chains strings.Builder
-	table, position := "", map[string]int{}
-	for line := range strings.Lines(t.on(node.Host, "iptables-save")) {
-		switch words := strings.Fields(line); {
-		case strings.HasPrefix(line, "*") || words[0] == "COMMIT":
-			table = words[0][1:]
-			add.WriteString(line)
-			remove.WriteString(line)
-		case words[0] == "-A":
-			position[table+words[1]]++
-			if len(words) != 4 || !strings.HasPrefix(words[3], "KEEPLB-") || strings.HasPrefix(words[1], "KEEPLB-") {
-				continue
-			}
-			fmt.Fprintf(&add, "-I %s %d -j %s\n", words[1], position[table+words[1]], words[3])
-			fmt.Fprintf(&remove, "-D %s -j %s\n", words[1], words[3])
-			// Without keeplb, a node has no built-in chain in these tables, and even an empty one costs.
-			if table == "raw" || table == "mangle" {
-				fmt.Fprintf(&chains, "delete chain ip %s %s; ", table, words[1])
-			}
-		}
-	}
-	hook = "iptables-restore --noflush <<EOF\n" + add.String() + "EOF\nip -batch - <<EOF\n"
-	unhook = "iptables-restore --noflush <<EOF\n" + remove.String() + "EOF\nnft '" + chains.String() + "'\nip -batch - <<EOF\n"
-	for rule := range strings.Lines(t.on(node.Host, "sh", "-c", "ip rule show | grep 'proto 107'")) {
-		rule = "priority " + strings.Replace(rule, ":", "", 1)
-		hook, unhook = hook+"rule add "+rule, unhook+"rule del "+rule
-	}
-	return hook + "EOF", unhook + "EOF"
 }

@@ -44,7 +44,7 @@ var (
 const (
 	turn = 50 * time.Millisecond
 	// kube-proxy picks a pod at random, and a near one is faster. Each heat picks again.
-	heats, turnsInHeat = 4, 16
+	heats, turnsInHeat = 6, 16
 )
 
 // contender is one side of a race.
