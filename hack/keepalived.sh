@@ -18,6 +18,8 @@ DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends "$c
 
 cd "$(mktemp -d)"
 apt-get source keepalived
+# The GPL asks that the source, and the means to build it, go with the program.
+install -D -m 644 -t "$root/usr/share/doc/keepalived/source" keepalived_* "$0"
 cd keepalived-*/
 version=$(dpkg-parsechangelog --show-field Version)
 [[ ${version#*:} == 2.3.* ]] || {
