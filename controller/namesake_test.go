@@ -101,6 +101,20 @@ func TestNamesakeOutlivesTheService(t *testing.T) {
 	})
 }
 
+func TestNamesakeOutlivesSharers(t *testing.T) {
+	homeLab(t, func(w *world) {
+		w.add("web", annotated(shareKey))
+		w.add("dns", annotated(shareKey), ports(53))
+		w.wantAddresses("dns", vip)
+		w.usurp(vip)
+		for _, name := range []string{"web", "dns"} {
+			w.remove(name)
+			w.pass(time.Minute)
+			w.want(name+" is gone", w.service(name) == nil, true)
+		}
+	})
+}
+
 func TestNameKeptByAFinalizerIsReported(t *testing.T) {
 	homeLab(t, func(w *world) {
 		w.add("web")

@@ -99,13 +99,18 @@ func (r *reconciler) store(ctx context.Context, b ledger.Balancer) error {
 	if err := r.writeDeployment(ctx, b); err != nil {
 		return err
 	}
+	r.enter(b)
+	return nil
+}
+
+// enter puts a load balancer in the ledger.
+func (r *reconciler) enter(b ledger.Balancer) {
 	if stored, known := r.ledger.Get(b.VIP); !known || !stored.Same(b) {
 		r.ledger.Put(b, time.Now())
 		r.stateAt(b.VIP).doomed = time.Time{}
 		r.inbox.BalancerChanged(b.VIP)
 		r.wakeAwaiting(b.VIP)
 	}
-	return nil
 }
 
 func (r *reconciler) measure(b ledger.Balancer, l layout) {

@@ -32,7 +32,7 @@ func (r *reconciler) writeDeployment(ctx context.Context, b ledger.Balancer) err
 	case live == nil:
 		return r.createDeployment(ctx, b, state)
 	}
-	state.seen = live
+	state.seen, state.taken = live, time.Time{}
 	wanted := live.DeepCopy()
 	if live.DeletionTimestamp == nil && !b.Released() {
 		if shape, ok := r.shapeOf(b, live); ok {

@@ -109,6 +109,8 @@ func (r *reconciler) upgradeWithout(b ledger.Balancer, failed error) {
 		since = refusal.since
 	}
 	switch {
+	case since.IsZero():
+		r.endUpgrade(b.VIP) // it went before its upgrade was written
 	case failed == nil:
 		r.reportHalt(b, last, since, fmt.Sprintf("Deployment %s is being deleted, and waits for its finalizers: %s",
 			mirror.Key(last), strings.Join(last.Finalizers, ", ")))

@@ -106,10 +106,13 @@ func (r *reconciler) syncService(ctx context.Context, key string) error {
 // leave takes the Service off those of its load balancers that the test picks.
 func (r *reconciler) leave(ctx context.Context, key string, picks func(ledger.Balancer) bool) error {
 	for _, b := range r.ledger.Of(key) {
-		if picks(b) {
-			if err := r.store(ctx, b.Without(key)); err != nil {
-				return err
-			}
+		if !picks(b) {
+			continue
+		}
+		if r.cluster.HasNamesake(b.VIP) {
+			r.enter(b.Without(key)) // there is no Deployment to write, and speakers give up a vanished one
+		} else if err := r.store(ctx, b.Without(key)); err != nil {
+			return err
 		}
 	}
 	return nil

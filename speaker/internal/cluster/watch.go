@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/keeplb/keeplb/internal/deployment"
 	"github.com/keeplb/keeplb/internal/record"
 )
 
@@ -98,13 +99,13 @@ func (w *Watcher) deploymentStore() store[*appsv1.Deployment] {
 	return store[*appsv1.Deployment]{
 		watcher: w, listed: &w.listed[0],
 		put: func(d *appsv1.Deployment) bool {
-			text, recorded := d.Annotations[record.Annotation]
-			if !recorded {
+			if _, _, ours := deployment.Identify(d); !ours {
 				return false
 			}
 			delete(w.vanished, d.Name)
+			text, recorded := d.Annotations[record.Annotation]
 			digest := record.DigestOf(text)
-			if w.balancers[d.Name].Digest == digest {
+			if !recorded || w.balancers[d.Name].Digest == digest {
 				return false
 			}
 			r, err := record.Decode(text)
@@ -113,7 +114,7 @@ func (w *Watcher) deploymentStore() store[*appsv1.Deployment] {
 				return false
 			}
 			if d.Name != record.DeploymentName(r.VIP) {
-				return false // somebody's copy of a Deployment
+				return false // another VIP's record, pasted in
 			}
 			w.balancers[d.Name] = Balancer{Record: r, Digest: digest}
 			return true
@@ -125,7 +126,7 @@ func (w *Watcher) deploymentStore() store[*appsv1.Deployment] {
 		retain: func(all []*appsv1.Deployment) {
 			names := map[string]bool{}
 			for _, d := range all {
-				names[d.Name] = true
+				_, _, names[d.Name] = deployment.Identify(d)
 			}
 			for name := range w.balancers {
 				if !names[name] {

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/keeplb/keeplb/internal/deployment"
 	"github.com/keeplb/keeplb/internal/election"
 	"github.com/keeplb/keeplb/internal/record"
 )
@@ -25,9 +26,9 @@ func recordOf(vip string, services ...string) record.Record {
 }
 
 func deploymentOf(vip string, services ...string) *appsv1.Deployment {
-	return &appsv1.Deployment{ObjectMeta: metav1.ObjectMeta{
-		Name: record.DeploymentName(addr(vip)), Annotations: map[string]string{record.Annotation: recordOf(vip, services...).Encode()},
-	}}
+	d := deployment.Wanted(addr(vip), "owner", deployment.Shape{})
+	d.Annotations = map[string]string{record.Annotation: recordOf(vip, services...).Encode()}
+	return d
 }
 
 // watched is a Watcher whose stores the test feeds.
@@ -104,6 +105,7 @@ func TestADamagedRecordChangesNothing(t *testing.T) {
 
 func TestADeletedDeploymentIsServedForAWhile(t *testing.T) {
 	web, db := deploymentOf("192.0.2.10", "web"), deploymentOf("192.0.2.11", "db")
+	stranger := &appsv1.Deployment{ObjectMeta: metav1.ObjectMeta{Name: db.Name, Annotations: web.Annotations}}
 	const both = "192.0.2.10 web 1, 192.0.2.11 db 0"
 	for name, lose := range map[string]func(*testing.T) *watched{
 		"seen by the watch": func(t *testing.T) *watched {
@@ -115,6 +117,11 @@ func TestADeletedDeploymentIsServedForAWhile(t *testing.T) {
 		"missing from a later list": func(t *testing.T) *watched {
 			w := newWatched(t, View{}, web, db)
 			w.expect(w.deploymentStore().Replace(nil, ""), true, both)
+			return w
+		},
+		"replaced by a stranger": func(t *testing.T) *watched {
+			w := newWatched(t, View{}, web, db)
+			w.expect(w.deploymentStore().Replace([]any{stranger}, ""), true, both)
 			return w
 		},
 		"missing after a restart": func(t *testing.T) *watched {
@@ -129,9 +136,8 @@ func TestADeletedDeploymentIsServedForAWhile(t *testing.T) {
 				time.Sleep(recordGrace - time.Second)
 				w.expect(w.deploymentStore().Add(web), false, both)
 				// Neither a stranger under its name nor another list prolongs the other's time.
-				stranger := &appsv1.Deployment{ObjectMeta: metav1.ObjectMeta{Name: db.Name}}
 				w.expect(w.deploymentStore().Add(stranger), false, both)
-				w.expect(w.deploymentStore().Replace([]any{web}, ""), true, both)
+				w.expect(w.deploymentStore().Replace([]any{web, stranger}, ""), true, both)
 				time.Sleep(2 * time.Second)
 				w.expect(nil, true, "192.0.2.10 web 1")
 			})
