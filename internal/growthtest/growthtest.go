@@ -32,7 +32,7 @@ type side struct {
 
 func (s *side) turn() {
 	var before, after runtime.MemStats
-	runtime.GC() // each size collects its own garbage
+	runtime.GC() // off the clock, so that neither size pays for what the other left
 	runtime.ReadMemStats(&before)
 	began := time.Now()
 	for range s.runs {

@@ -23,11 +23,13 @@ type bench struct {
 	timelines map[balancer][]timeline
 }
 
-// subnets are for VIPs that have one candidate node, and for one that is contested.
+// subnets are for VIPs that have one candidate node, that lie far from the others, or that are contested.
 const subnets = `subnets:
 - {name: only-n1, addresses: [198.18.43.10-198.18.43.19], autoAssign: false, nodeSelector: kubernetes.io/hostname=n1}
 - {name: only-n2, addresses: [198.18.43.20-198.18.43.29], autoAssign: false, nodeSelector: kubernetes.io/hostname=n2}
 - {name: only-n3, addresses: [198.18.43.30-198.18.43.39], autoAssign: false, nodeSelector: kubernetes.io/hostname=n3}
+- {name: below, addresses: [198.18.0.200], autoAssign: false}
+- {name: above, addresses: [198.19.200.1], autoAssign: false}
 - {name: contested, addresses: [198.18.43.1], autoAssign: false}`
 
 func (b *bench) runIn(ctx context.Context, r *rig.Rig, cases []benchCase) (err error) {

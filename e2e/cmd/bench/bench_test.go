@@ -112,6 +112,22 @@ BenchmarkOther-2  	      10	             1 ns/op
 	}
 }
 
+func TestParseWrk(t *testing.T) {
+	const totals = "  1000 requests in 1.60s, 1.2MB read\n"
+	for out, want := range map[string]float64{
+		totals: 1000,
+		totals + "  Socket errors: connect 0, read 2, write 0, timeout 1\n": 1000,
+		totals + "  Socket errors: connect 0, read 6, write 0, timeout 6\n": 0,
+		totals + "  Non-2xx or 3xx responses: 50\n":                         0,
+		"  0 requests in 1.60s, 0.00B read\n":                               0,
+		"unable to connect":                                                 0,
+	} {
+		if got, err := parseWrk(out); got != want || (err != nil) != (want == 0) {
+			t.Errorf("%q: got %v, %v", out, got, err)
+		}
+	}
+}
+
 func TestPicture(t *testing.T) {
 	var svg struct {
 		Paths []struct {

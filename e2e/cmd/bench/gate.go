@@ -66,7 +66,10 @@ func (t *trial) rulesOfMany() {
 		_, err := t.Kubectl(ctx, nil, append([]string{"uncordon"}, nodes...)...)
 		return err
 	}, err)
-	for i := range vips {
+	// With a VIP on each side of the nodes and pods, their traffic passes the first test of each hook.
+	t.create("below", from("below"))
+	t.create("above", from("above"))
+	for i := range vips - 2 {
 		t.create(fmt.Sprint("many-", i))
 	}
 	for _, node := range t.Nodes() {

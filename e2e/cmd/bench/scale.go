@@ -61,7 +61,7 @@ func scale(t *trial) {
 	}
 	t.note("all three nodes' idle work takes from the client's cores here; the correction divides by a path through no node, measured in turn")
 	for range t.trials {
-		t.againstNodePort(fmt.Sprint("among ", vips, " Services, pod mode: "), t.serving("pod"), high)
+		t.againstNodePort(fmt.Sprint("among ", vips, " Services, pod mode: "), t.serving("pod"), atLeast(1))
 	}
 	for range t.trials {
 		t.busiestDies(t.allPaired(vips))

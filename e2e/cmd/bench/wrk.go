@@ -35,7 +35,7 @@ var (
 
 var (
 	wrkRequests = regexp.MustCompile(`(\d+) requests in`)
-	wrkErrors   = regexp.MustCompile(`(Socket errors|Non-2xx).*`)
+	wrkErrors   = regexp.MustCompile(`(?:Socket errors|3xx responses):(.*)`)
 	wrkPath     = sync.OnceValues(func() (string, error) { return lab.Tool(context.Background(), "wrk") })
 )
 
@@ -45,6 +45,8 @@ const (
 	turn = 50 * time.Millisecond
 	// kube-proxy picks a pod at random, and a near one is faster. Each heat picks again.
 	heats, turnsInHeat = 6, 16
+
+	wrkTimer = 110 * time.Millisecond
 )
 
 // contender is one side of a race.
@@ -77,8 +79,15 @@ func (t *trial) heat(w workload, contenders []*contender) {
 	program, err := wrkPath()
 	t.must(err)
 	ctx, kill := context.WithCancel(t.ctx)
-	defer kill()
 	loads, outputs := make([]*exec.Cmd, len(contenders)), make([]bytes.Buffer, len(contenders))
+	defer func() {
+		kill()
+		for _, load := range loads {
+			if load != nil {
+				_ = load.Wait() // only after an error has one not been waited for
+			}
+		}
+	}()
 	order := make([]int, len(contenders))
 	for i := range order {
 		order[i] = i
@@ -94,6 +103,7 @@ func (t *trial) heat(w workload, contenders []*contender) {
 			if loads[i] == nil {
 				loads[i] = t.Client.Command(ctx, slices.Concat([]string{program, "-t", "1", "-d", "2m"}, w.flags, []string{"http://" + c.to.String() + w.path})...)
 				loads[i].Stdout, loads[i].Stderr = &outputs[i], &outputs[i]
+				loads[i].SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // a stopped one would never end
 				t.must(loads[i].Start())
 			}
 			t.must(loads[i].Process.Signal(syscall.SIGCONT))
@@ -102,22 +112,35 @@ func (t *trial) heat(w workload, contenders []*contender) {
 			c.ran += time.Since(began)
 		}
 	}
+	// wrk looks for a signal on a timer. With that overdue, it does no more work that we would not time.
+	t.sleep(wrkTimer)
 	for i, c := range contenders {
-		// wrk then ends at its overdue timer, and prints its totals.
 		t.must(loads[i].Process.Signal(syscall.SIGINT))
 		t.must(loads[i].Process.Signal(syscall.SIGCONT))
 		time.Sleep(turn)
 		_ = loads[i].Process.Signal(syscall.SIGINT) // the first may have gone to a thread that was not asleep
 		_ = loads[i].Wait()                         // its output tells
-		found := wrkRequests.FindStringSubmatch(outputs[i].String())
-		if found == nil || found[1] == "0" {
-			t.must(fmt.Errorf("wrk got no answer from %s: %s", c.to, &outputs[i]))
+		requests, err := parseWrk(outputs[i].String())
+		if err != nil {
+			t.must(fmt.Errorf("wrk to %s: %w", c.to, err))
 		}
-		if trouble := wrkErrors.FindString(outputs[i].String()); trouble != "" {
-			t.note("wrk to %s, in %s requests: %s", c.to, found[1], trouble)
-		}
-		c.requests += number(found[1])
+		c.requests += requests
 	}
+}
+
+// parseWrk returns the number of requests. A rate with more than a rare error is no figure.
+func parseWrk(out string) (requests float64, err error) {
+	failed := 0.0
+	for _, line := range wrkErrors.FindAllStringSubmatch(out, -1) {
+		for word := range strings.FieldsSeq(line[1]) {
+			failed += number(strings.TrimSuffix(word, ","))
+		}
+	}
+	found := wrkRequests.FindStringSubmatch(out)
+	if found == nil || failed >= number(found[1])/100 {
+		return 0, fmt.Errorf("too few requests succeeded: %s", out)
+	}
+	return number(found[1]), nil
 }
 
 // compare returns the rate to a, and that over the rate to b.
