@@ -165,7 +165,7 @@ func (r *reconciler) tellRepaired(b ledger.Balancer, live, wanted *appsv1.Deploy
 		paths = append(paths, difference.Path)
 	}
 	r.tellAll(b, live, events.DeploymentRepaired, fmt.Sprintf("Undid an edit of Deployment %s, at %s. "+
-		`To experiment with it, annotate the Service with keeplb.io/paused: "true".`, mirror.Key(live), strings.Join(paths, ", ")))
+		`To experiment with it, annotate the Service that had the address first with keeplb.io/paused: "true".`, mirror.Key(live), strings.Join(paths, ", ")))
 }
 
 // writeBudget keeps a PodDisruptionBudget where one is wanted. With room for one pod, it would block every drain.

@@ -197,6 +197,8 @@ func TestInstallation(t *testing.T) {
 		"fault speakers: n3 cannot be reached":    func(c cluster) { c.Speakers[2] = survey.Speaker{Node: "n3", Silence: "timeout"} },
 		"warning speakers: different versions":    func(c cluster) { c.Speakers[1].State.Build = "2" },
 		"warning speakers: gets no answer from n": func(c cluster) { c.Speakers[1].State.DeadNodes = []string{"n3"} },
+		"warning upgrade: unfinished for 1":       func(c cluster) { c.Flags("--image=keeplb:2") },
+		"ok controller: ready":                    func(c cluster) { c.Flags("--image=keeplb") },
 		"fault pool: no addresses to hand out":    func(c cluster) { c.ConfigMaps = nil },
 		"fault pool: Write addresses":             func(c cluster) { c.Subnets("- adresses: [192.0.2.1]") },
 		"note pool: no free address: lab":         func(c cluster) { c.Subnets("- {name: lab, addresses: [192.0.2.10]}") },

@@ -19,6 +19,7 @@ import (
 var installationChecks = []check[*survey.Survey]{
 	{"controller", needs(survey.Workloads), checkController},
 	{"speakers", needs(survey.Nodes, survey.Speakers), checkSpeakers},
+	{"upgrade", needs(survey.Workloads), checkUpgrade},
 	{"pool", needs(survey.Pools), checkPools},
 	{"nodes", needs(survey.Pools, survey.Nodes), checkSubnetNodes},
 	{"services", needs(survey.Services, survey.Workloads), checkServices},

@@ -52,8 +52,11 @@ func (p patient) checkAnnotations() []Finding {
 	for _, warning := range p.wish.Warnings {
 		found = append(found, say(Warning, "%s", warning)...)
 	}
-	if p.wish.Paused {
-		found = append(found, say(Note, "keeplb.io/paused suspends the repair of this load balancer, unless its address belongs to another namespace. Remove the annotation when you are done.")...)
+	// A guest from another namespace cannot pause an address.
+	if p.wish.Paused && slices.ContainsFunc(p.balancers, func(b survey.Balancer) bool { return b.Digest != "" && !b.Paused }) {
+		found = append(found, say(Warning, "keeplb.io/paused has no effect here: only a Service in the namespace that had the address first can pause it.")...)
+	} else if p.wish.Paused {
+		found = append(found, say(Note, "keeplb.io/paused suspends the repair of this load balancer. Remove the annotation when you are done.")...)
 	}
 	return orOK(found, "The request can be read.")
 }

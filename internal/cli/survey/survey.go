@@ -119,6 +119,8 @@ type Settings struct {
 	Selector   string
 	Forwarding record.Forwarding
 	Policy     placement.Policy
+	// Image and PullPolicy are those of the election pods; they are empty if no flag names them.
+	Image, PullPolicy string
 }
 
 // Settings reads the controller's command line. Without a controller it returns the defaults.
@@ -130,6 +132,8 @@ func (s *Survey) Settings() Settings {
 	flags.StringSliceVar(&settings.Classes, "classes", []string{"none", "keeplb.io/keeplb"}, "")
 	flags.StringVar(&settings.Selector, "service-selector", "", "")
 	flags.BoolVar(&settings.Policy.IgnoreExcludeLabel, "ignore-exclude-label", false, "")
+	flags.StringVar(&settings.Image, "image", "", "")
+	flags.StringVar(&settings.PullPolicy, "image-pull-policy", "", "")
 	forwarding := flags.String("default-forwarding", string(record.NodePort), "")
 	if d := s.Controller(); d != nil && len(d.Spec.Template.Spec.Containers) > 0 {
 		container := d.Spec.Template.Spec.Containers[0]
