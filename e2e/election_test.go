@@ -53,6 +53,23 @@ func TestElectionFaults(t *testing.T) {
 			f.unharmed(traffic)
 		})
 	}
+	t.Run("keepalived keeps failing", func(t *testing.T) {
+		f := f.in(t)
+		_, standby := f.pair(vip)
+		f.await("the condition to name the cause", func() error {
+			// There is none for a moment after each kill.
+			if pids, err := rig.Keepalived(f.ctx, standby, vip); err == nil {
+				_ = rig.Signal(f.ctx, standby, "KILL", pids...)
+			}
+			if said := fmt.Sprint(f.service("web").Status.Conditions); !strings.Contains(said, "keepalived keeps failing") {
+				return fmt.Errorf("it is %s", said)
+			}
+			return nil
+		})
+		f.condition("web", metav1.ConditionTrue, "on node "+standby.Name)
+		f.event(f.ns, "web", "KeepalivedFailing")
+		f.pair(vip)
+	})
 	t.Run("VRRP is blocked, and heals", func(t *testing.T) {
 		f := f.in(t)
 		heal := f.fault(f.DropInput(f.ctx, "-p", "112"))

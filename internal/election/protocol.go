@@ -43,6 +43,8 @@ type Status struct {
 	// Contests counts the rival masters that this one has beaten. Each calls for an
 	// announcement, as the router may have followed the rival.
 	Contests int `json:"contests,omitempty"`
+	// Failing says how keepalived ended last, while it ends again and again.
+	Failing string `json:"failing,omitempty"`
 }
 
 // Order goes from the speaker to the election pod.

@@ -14,7 +14,7 @@ func TestMessagesArePinned(t *testing.T) {
 		message any
 		want    string
 	}{
-		{Status{Protocol, addr("192.0.2.10"), Master, 2}, `{"protocol":1,"vip":"192.0.2.10","state":"MASTER","contests":2}`},
+		{Status{Protocol: Protocol, VIP: addr("192.0.2.10"), State: Master, Contests: 2}, `{"protocol":1,"vip":"192.0.2.10","state":"MASTER","contests":2}`},
 		{Order{Protocol: Protocol, Why: "no link"}, `{"protocol":1,"stand":false,"why":"no link"}`},
 		{Order{Protocol: Protocol, Stand: true, Venue: venue},
 			`{"protocol":1,"stand":true,"venue":{"identity":{"group":3,"vrid":7},"interface":"eth1","source":"192.0.2.1","peers":["192.0.2.2"]}}`},

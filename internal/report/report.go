@@ -97,14 +97,15 @@ type Reason string
 
 // The reasons.
 const (
-	NoInterface      Reason = "NoInterface"
-	LinkLost         Reason = "LinkLost"
-	AddressConflict  Reason = "AddressConflict"
-	ForeignRouter    Reason = "ForeignRouter"
-	RulesFailed      Reason = "RulesFailed"
-	MissingExtension Reason = "MissingExtension"
-	RulesShadowed    Reason = "RulesShadowed"
-	GatewaySilent    Reason = "GatewaySilent"
-	NoMembers        Reason = "NoMembers"
-	PodsOffVLAN      Reason = "PodsOffVLAN"
+	NoInterface       Reason = "NoInterface"
+	LinkLost          Reason = "LinkLost"
+	AddressConflict   Reason = "AddressConflict"
+	ForeignRouter     Reason = "ForeignRouter"
+	RulesFailed       Reason = "RulesFailed"
+	MissingExtension  Reason = "MissingExtension"
+	RulesShadowed     Reason = "RulesShadowed"
+	GatewaySilent     Reason = "GatewaySilent"
+	NoMembers         Reason = "NoMembers"
+	PodsOffVLAN       Reason = "PodsOffVLAN"
+	KeepalivedFailing Reason = "KeepalivedFailing"
 )

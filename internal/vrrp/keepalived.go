@@ -68,6 +68,14 @@ func (k *keepalived) readStates() {
 	}
 }
 
+// ending says how the parent ended, once it has.
+func (k *keepalived) ending() string {
+	if k.cmd.ProcessState.Success() {
+		return "lost its VRRP process"
+	}
+	return "ended with " + k.cmd.ProcessState.String()
+}
+
 func (k *keepalived) reload() error { return k.cmd.Process.Signal(syscall.SIGHUP) }
 
 // frozen reports whether the VRRP child is stopped. It then sends neither adverts nor states, so

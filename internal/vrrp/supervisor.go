@@ -33,6 +33,12 @@ func Ready(dir string) error {
 	return err
 }
 
+// keepalived is reported as failing when so many runs in a row end before they are steady.
+const (
+	failuresToReport = 3
+	steadyAfter      = 10 * time.Second
+)
+
 type supervisor struct {
 	Config
 	line   *speakerLine
@@ -45,6 +51,9 @@ type supervisor struct {
 	why     string    // why the node does not stand; empty if it does
 	stood   bool
 	retryAt time.Time
+
+	startedAt time.Time
+	failures  int
 }
 
 // Run supervises keepalived until ctx ends, and then hands the VIP over.
@@ -96,10 +105,12 @@ func (s *supervisor) wait(ctx context.Context, heartbeat <-chan time.Time) {
 	case word := <-states:
 		s.observe(word)
 	case <-exited:
-		s.drop("exited")
+		s.fail(s.daemon.ending())
 	case <-heartbeat:
 		if s.daemon != nil && s.daemon.frozen() {
-			s.drop("is frozen")
+			s.fail("was frozen")
+		} else if s.daemon != nil && time.Since(s.startedAt) >= steadyAfter {
+			s.failures, s.status.Failing = 0, ""
 		}
 		s.line.tell(s.status)
 	}
@@ -182,7 +193,7 @@ func (s *supervisor) configure(venue election.Venue, conf string) error {
 		return fmt.Errorf("starting keepalived: %w", err)
 	}
 	// The next start waits, in case this one fails at once.
-	s.retryAt = time.Now().Add(election.Heartbeat)
+	s.startedAt, s.retryAt = time.Now(), time.Now().Add(election.Heartbeat)
 	return nil
 }
 
@@ -208,6 +219,13 @@ func (s *supervisor) enter(state election.State) {
 	if !s.stood && state != election.Fault && s.why == "" {
 		s.stood = replaceFile(filepath.Join(s.Dir, readyFile), "") == nil
 	}
+}
+
+func (s *supervisor) fail(how string) {
+	if s.failures++; s.failures >= failuresToReport {
+		s.status.Failing = how
+	}
+	s.drop(fmt.Sprintf("%s (failure %d in a row)", how, s.failures))
 }
 
 func (s *supervisor) drop(because string) {

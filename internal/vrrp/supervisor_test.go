@@ -199,3 +199,26 @@ func TestAKeepalivedThatStopsWorkingIsReplaced(t *testing.T) {
 		})
 	}
 }
+
+func TestAKeepalivedThatKeepsEndingIsReported(t *testing.T) {
+	p := startPod(t)
+	p.command(election.Order{Stand: true, Venue: venueOn("192.0.2.1")})
+	for run := 1; run <= failuresToReport; run++ {
+		p.awaitFile("calls", strings.TrimSpace(strings.Repeat("start ", run)))
+		pid, err := strconv.Atoi(p.read(childFile))
+		if err == nil {
+			err = syscall.Kill(pid, syscall.SIGKILL)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	for _, want := range []string{"ended with signal: killed", ""} {
+		for status := (election.Status{Failing: "unknown"}); status.Failing != want; p.command(p.order) {
+			status = election.Status{}
+			if err := p.statuses.Decode(&status); err != nil {
+				t.Fatalf("waiting for the report %q: %v", want, err)
+			}
+		}
+	}
+}

@@ -53,6 +53,8 @@ type seat struct {
 	yieldUntil       time.Time
 	failure          error
 	failedAt         time.Time
+	// failing is the election pod's account of its keepalived.
+	failing string
 }
 
 // deeds is what a step asks for, in the order in which it must be done.
@@ -67,6 +69,9 @@ type deeds struct {
 // step advances the seat. pod is nil if no election pod is connected.
 func (s *seat) step(post Post, pod *election.Status, now time.Time) deeds {
 	master := pod != nil && pod.State == election.Master
+	if s.failing = ""; pod != nil {
+		s.failing = pod.Failing
+	}
 	s.activated = s.activated || post.PeerActivated || s.on != 0
 	if post.Health.Lost && post.Unfit == "" {
 		s.lostAt = now
@@ -203,6 +208,11 @@ func (s *seat) standing(post Post, now time.Time) Standing {
 	if now.Sub(s.failedAt) < 3*holdDown {
 		problems = append(problems, report.Problem{Reason: report.NoInterface, Blocking: true, Message: fmt.Sprintf(
 			"Node %s cannot hold %s: %v. Check that %s is up and allows this address family.", s.node, s.vip, s.failure, post.Link.Name)})
+	}
+	if s.failing != "" {
+		problems = append(problems, report.Problem{Reason: report.KeepalivedFailing, Blocking: s.role != report.Holder, Message: fmt.Sprintf(
+			"keepalived keeps failing in the election pod of %s on node %s; the last one %.100s. Read that pod's log, and look for what kills or stops processes on the node.",
+			s.vip, s.node, s.failing)})
 	}
 	return Standing{Role: s.role, Since: s.since, Problems: problems, Activated: s.activated, Takeovers: s.takeovers}
 }
