@@ -43,11 +43,16 @@ func TestUpstreamLifecycle(t *testing.T) {
 	become(f, corev1.ServiceTypeNodePort)
 	become(f, corev1.ServiceTypeLoadBalancer)
 
+	// The API server draws no NodePort this low while it has others. It may keep one that an update
+	// asked for and then lost to a write of the status, so each attempt asks for the next.
+	nodePort := int32(30000)
 	for i, network := range tcpAndUDP {
 		f.stage(fmt.Sprintf("%02d type and ports, %s", i+1, network), func(f *fixture) {
 			f.answers(f.Client, network, rig.Port80(vip))
-			// The API server draws no NodePort this low while it has others.
-			f.amend("web", func(s *corev1.Service) { s.Spec.Ports[i].NodePort, s.Spec.Ports[i].Port = int32(30061+i), 81 })
+			f.amend("web", func(s *corev1.Service) {
+				nodePort++
+				s.Spec.Ports[i].NodePort, s.Spec.Ports[i].Port = nodePort, 81
+			})
 			f.answers(f.Client, network, netip.AddrPortFrom(vip, 81))
 			if _, err := rig.Call(f.ctx, f.Client, network, rig.Port80(vip)); err == nil {
 				f.t.Error("the old port still answers")
