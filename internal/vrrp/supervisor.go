@@ -46,11 +46,10 @@ type supervisor struct {
 	venue  election.Venue
 	status election.Status
 
-	order   election.Order
-	lostAt  time.Time // when the speaker went; zero while it is there
-	why     string    // why the node does not stand; empty if it does
-	stood   bool
-	retryAt time.Time
+	order  election.Order
+	lostAt time.Time // when the speaker went; zero while it is there
+	why    string    // why the node does not stand; empty if it does
+	stood  bool
 
 	startedAt time.Time
 	failures  int
@@ -146,7 +145,8 @@ func (s *supervisor) converge(now time.Time) error {
 	if err := s.track(why); err != nil {
 		return err
 	}
-	if conf == "" || now.Before(s.retryAt) {
+	// A start waits after the last, in case that one failed at once.
+	if conf == "" || now.Sub(s.startedAt) < election.Heartbeat {
 		return nil
 	}
 	return s.configure(venue, conf)
@@ -192,8 +192,7 @@ func (s *supervisor) configure(venue election.Venue, conf string) error {
 	if s.daemon, err = startKeepalived(s.Keepalived, s.Dir); err != nil {
 		return fmt.Errorf("starting keepalived: %w", err)
 	}
-	// The next start waits, in case this one fails at once.
-	s.startedAt, s.retryAt = time.Now(), time.Now().Add(election.Heartbeat)
+	s.startedAt = time.Now()
 	return nil
 }
 
