@@ -52,8 +52,6 @@ const (
 // contender is one side of a race.
 type contender struct {
 	to netip.AddrPort
-	// prepare, if set, runs before each of its turns, while all load is paused.
-	prepare func()
 
 	requests float64
 	ran      time.Duration
@@ -96,9 +94,6 @@ func (t *trial) heat(w workload, contenders []*contender) {
 		slices.Reverse(order) // so that each follows the other as often as itself
 		for _, i := range order {
 			c := contenders[i]
-			if c.prepare != nil {
-				c.prepare()
-			}
 			began := time.Now()
 			if loads[i] == nil {
 				loads[i] = t.Client.Command(ctx, slices.Concat([]string{program, "-t", "1", "-d", "2m"}, w.flags, []string{"http://" + c.to.String() + w.path})...)
