@@ -62,10 +62,19 @@ func (f *fixture) recovers(traffic *rig.Traffic, dead lab.Node, at time.Time) ri
 	if last := seen.New[len(seen.New)-100:]; len(last.Failed()) > 0 {
 		f.t.Errorf("new connections still fail: %s", last)
 	}
+	f.noneUnanswered(seen.New)
 	if last := seen.Datagrams[len(seen.Datagrams)-5:]; len(last.Failed()) > 0 {
 		f.t.Errorf("the UDP flow has not recovered: %s", seen.Datagrams)
 	}
 	return seen
+}
+
+// noneUnanswered checks that no connection of a Patient Load stayed bound to a member that has gone.
+func (f *fixture) noneUnanswered(attempts rig.Attempts) {
+	f.t.Helper()
+	if stuck := attempts.Unanswered(); len(stuck) > 0 {
+		f.t.Errorf("of the connections whose first SYN was lost, %d never got through; the first began at %v", len(stuck), stuck[0].At.UTC())
+	}
 }
 
 func (f *fixture) allReset(open rig.Attempts) {
@@ -99,7 +108,9 @@ func TestNodeFaults(t *testing.T) {
 			f := f.in(t)
 			f.must(f.AwaitCalm(f.ctx))
 			holder, standby := f.pair(vip)
-			test(f, f.traffic(f.Steady(vip)), holder, standby)
+			load := f.Steady(vip)
+			load.Patient = true
+			test(f, f.traffic(load), holder, standby)
 		})
 	}
 
@@ -128,6 +139,48 @@ func TestNodeFaults(t *testing.T) {
 		f.allReset(f.recovers(traffic, holder, f.powerOff(holder)).Open)
 		f.comesBack(vip, standby, func() error { return f.PowerOn(f.ctx, holder, lab.NodeOptions{}) })
 	})
+}
+
+// A connection whose SYN went to a pod that hangs gets through once that pod is out.
+func TestLostSYNsFindAnotherPod(t *testing.T) {
+	f := parallel(t)
+	app := f.app("web")
+	vips := map[string]netip.Addr{}
+	for _, mode := range []string{"nodeport", "pod"} {
+		vips[mode] = f.expose(app, mode, annotated("keeplb.io/forwarding", mode))
+	}
+	caller, _ := f.pod(app, "n1")
+	traffics := map[string]*rig.Traffic{}
+	for name, load := range map[string]rig.Load{
+		"nodeport":   {From: f.Client, To: rig.Port80(vips["nodeport"])},
+		"pod":        {From: f.Client, To: rig.Port80(vips["pod"])},
+		"from a pod": {From: caller, To: rig.Port80(vips["pod"])},
+	} {
+		load.PerSecond, load.Patient = 50, true
+		traffics[name] = f.traffic(load)
+	}
+
+	deaf, _ := f.pod(app, "n2")
+	f.run(deaf, "iptables", "-I", "INPUT", "-p", "tcp", "--syn", "-j", "DROP")
+	from := time.Now()
+	for _, traffic := range traffics {
+		f.await("calls to have met every pod", func() error {
+			if seen := traffic.SoFar().New.Since(from); len(seen) < 40 {
+				return fmt.Errorf("only %d have ended", len(seen))
+			}
+			return nil
+		})
+	}
+	f.must(f.Scale(f.ctx, app, map[string]int32{"n2": 0}))
+
+	for name, traffic := range traffics {
+		t.Run(name, func(t *testing.T) {
+			seen := traffic.Stop().New
+			if f.in(t).noneUnanswered(seen); len(seen.Failed()) == 0 {
+				t.Errorf("no call met the deaf pod: %s", seen)
+			}
+		})
+	}
 }
 
 // While the API server is away, a speaker restarts from its snapshot and then takes over.

@@ -42,16 +42,17 @@ type forwarder struct {
 	marks        rules.Marks
 	backend      rules.Backend
 
-	watcher *cluster.Watcher
-	peers   *peers.Peers
-	prober  *liveness.Prober
-	wire    *neighbor.Wire
-	holder  *holding.Holder
-	board   *board
-	sweeper *sweeper
-	metrics *metrics
-	events  *events
-	keepers map[rules.Family]*rules.Keeper
+	watcher   *cluster.Watcher
+	peers     *peers.Peers
+	prober    *liveness.Prober
+	wire      *neighbor.Wire
+	holder    *holding.Holder
+	board     *board
+	sweeper   *sweeper
+	unsticker *conntrack.Unsticker
+	metrics   *metrics
+	events    *events
+	keepers   map[rules.Family]*rules.Keeper
 
 	wake                      chan struct{}
 	stale, viewStale, drifted atomic.Bool
@@ -74,7 +75,7 @@ func newForwarder(config Config, marks rules.Marks, backend rules.Backend, snaps
 	f := &forwarder{
 		Config: config, snapshot: loadSnapshot(snapshotPath), snapshotPath: snapshotPath, marks: marks, backend: backend,
 		keepers: map[rules.Family]*rules.Keeper{}, wake: make(chan struct{}, 1), started: make(chan struct{}),
-		applied: map[netip.Addr]string{},
+		applied: map[netip.Addr]string{}, unsticker: conntrack.NewUnsticker(conntrack.SweepUnanswered),
 	}
 	for _, family := range families {
 		f.keepers[family] = rules.NewKeeper(f.iptables(family))
@@ -266,6 +267,7 @@ func (f *forwarder) converge(ctx context.Context, now time.Time) {
 	}
 	if f.failure == nil {
 		f.sweeper.follow(conntrack.NewPolicy(f.plan, f.marks, f.deadAddresses(now)).Severing(f.severed(world, now)))
+		f.unsticker.Follow(f.plan)
 	}
 	f.board.setForwarding(f.forwarding(wanted))
 	f.unsaved = true

@@ -78,6 +78,7 @@ func Run(ctx context.Context, config Config) error {
 	run(f.run)
 	run(f.audit)
 	run(f.sweeper.run)
+	run(f.unsticker.Run)
 	group.Go(func() error { return serve(ctx, f) })
 	group.Go(func() error {
 		// Until the rules are known, an answer to the election pods could only move a VIP.

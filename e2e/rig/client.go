@@ -57,7 +57,11 @@ type Session struct {
 
 // Open opens a Session; network is "tcp" or "udp".
 func Open(ctx context.Context, from lab.Host, network string, to netip.AddrPort) (*Session, error) {
-	ctx, cancel := context.WithTimeout(ctx, Timeout)
+	return openWithin(ctx, Timeout, from, network, to)
+}
+
+func openWithin(ctx context.Context, timeout time.Duration, from lab.Host, network string, to netip.AddrPort) (*Session, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	conn, err := from.DialContext(ctx, network, to.String())
 	if err != nil {
@@ -126,7 +130,11 @@ func (s *Session) Send(payload string, timeout time.Duration) (Answer, error) {
 
 // Call opens a Session, asks once and closes it.
 func Call(ctx context.Context, from lab.Host, network string, to netip.AddrPort) (Answer, error) {
-	session, err := Open(ctx, from, network, to)
+	return callWithin(ctx, Timeout, from, network, to)
+}
+
+func callWithin(ctx context.Context, timeout time.Duration, from lab.Host, network string, to netip.AddrPort) (Answer, error) {
+	session, err := openWithin(ctx, timeout, from, network, to)
 	if err != nil {
 		return Answer{}, err
 	}

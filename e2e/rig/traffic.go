@@ -23,6 +23,8 @@ type Load struct {
 	PerSecond, Open int
 	// UDP adds one flow of 20 datagrams a second.
 	UDP bool
+	// Patient makes a new connection repeat its SYN for Patience, not only for Timeout.
+	Patient bool
 }
 
 // Steady is the traffic of the fault tests and the benchmark.
@@ -49,6 +51,14 @@ type Attempts []Attempt
 // Failed returns those that failed.
 func (all Attempts) Failed() Attempts {
 	return slices.DeleteFunc(slices.Clone(all), func(a Attempt) bool { return a.Err == nil })
+}
+
+// Unanswered returns the new connections that got no word to any of their SYNs.
+func (all Attempts) Unanswered() Attempts {
+	return slices.DeleteFunc(slices.Clone(all), func(a Attempt) bool {
+		failure, ok := errors.AsType[*net.OpError](a.Err)
+		return !ok || failure.Op != "dial" || !a.Hung()
+	})
 }
 
 // Since returns those from a time on.
@@ -141,9 +151,14 @@ func (l Load) Start(ctx context.Context) (*Traffic, error) {
 		return nil, fmt.Errorf("starting traffic to %s: %w", l.To, err)
 	}
 	if l.PerSecond > 0 {
+		timeout := Timeout
+		if l.Patient {
+			timeout = Patience
+		}
+		call := func() (Answer, error) { return callWithin(ctx, timeout, l.From, "tcp", l.To) }
 		t.wg.Go(func() {
 			every(running, time.Second/time.Duration(l.PerSecond), func() {
-				t.wg.Go(func() { t.try(&t.result.New, func() (Answer, error) { return Call(ctx, l.From, "tcp", l.To) }) })
+				t.wg.Go(func() { t.try(&t.result.New, call) })
 			})
 		})
 	}

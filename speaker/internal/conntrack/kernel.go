@@ -15,11 +15,15 @@ import (
 
 // Flow is a tracked connection.
 type Flow struct {
+	// ID tells a flow from a later one with the same addresses and ports.
+	ID       uint32
 	Protocol record.Protocol // empty for any other
 	Client   netip.Addr
 	// Listener is the address that the client called, and Member is what that became.
 	Listener, Member netip.AddrPort
 	Mark             uint32
+	// Answered is set once a packet has come back.
+	Answered bool
 	// Open is set for a TCP connection that has been answered, and that is not fully closed.
 	Open bool
 }
@@ -27,8 +31,26 @@ type Flow struct {
 // Sweep shows visit each flow, and deletes those for which it returns true. It streams, since a
 // busy node's table would not fit the speaker's memory.
 func Sweep(visit func(Flow) (remove bool)) (removed int, err error) {
+	return sweep(newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC), visit)
+}
+
+const (
+	statusMask = 26     // CTA_STATUS_MASK
+	seenReply  = 1 << 1 // IPS_SEEN_REPLY
+)
+
+// SweepUnanswered is Sweep for the flows that have had no reply. It costs far less, except on an
+// old kernel, which ignores the filter.
+func SweepUnanswered(visit func(Flow) (remove bool)) (removed int, err error) {
+	list := newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC)
+	list.AddData(nl.NewRtAttr(nl.CTA_STATUS, nl.BEUint32Attr(0)))
+	list.AddData(nl.NewRtAttr(statusMask, nl.BEUint32Attr(seenReply)))
+	return sweep(list, func(flow Flow) bool { return !flow.Answered && visit(flow) })
+}
+
+func sweep(list *nl.NetlinkRequest, visit func(Flow) (remove bool)) (removed int, err error) {
 	var doomed [][]byte
-	err = newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC).ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
+	err = list.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
 		if len(message) > nl.SizeofNfgenmsg && visit(parseFlow(message[nl.SizeofNfgenmsg:])) {
 			doomed = append(doomed, append([]byte(nil), message...))
 		}
@@ -86,12 +108,19 @@ func parseFlow(data []byte) Flow {
 	} else if len(number) == 1 && number[0] == unix.IPPROTO_UDP {
 		flow.Protocol = record.UDP
 	}
-	if mark := attribute(data, nl.CTA_MARK); len(mark) == 4 {
-		flow.Mark = binary.BigEndian.Uint32(mark)
-	}
+	flow.ID, flow.Mark = word(data, nl.CTA_ID), word(data, nl.CTA_MARK)
+	flow.Answered = word(data, nl.CTA_STATUS)&seenReply != 0
 	state := attribute(data, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE)
 	flow.Open = len(state) == 1 && state[0] >= tcpSynReceived && state[0] <= tcpCloseWait
 	return flow
+}
+
+// word returns a 32-bit attribute, or 0.
+func word(data []byte, kind uint16) uint32 {
+	if value := attribute(data, kind); len(value) == 4 {
+		return binary.BigEndian.Uint32(value)
+	}
+	return 0
 }
 
 func end(tuple []byte, ipv4, ipv6, port uint16) netip.AddrPort {

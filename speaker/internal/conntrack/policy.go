@@ -59,9 +59,6 @@ func (p Policy) Severing(vips map[netip.Addr]bool) Policy {
 
 // Tightens reports whether some flow that could stay under was must go now.
 func (p Policy) Tightens(was Policy) bool {
-	lacks := func(now, before []netip.AddrPort) bool {
-		return !slices.Equal(now, before) && hasMore(setOf(before), setOf(now))
-	}
 	for key, now := range p.udp {
 		// Datagrams that came before the listener have left flows that are not translated.
 		before, existed := was.udp[key]
@@ -72,6 +69,11 @@ func (p Policy) Tightens(was Policy) bool {
 		}
 	}
 	return hasMore(was.udp, p.udp) || hasMore(was.vips, p.vips) || hasMore(p.dead, was.dead) || hasMore(p.severed, was.severed)
+}
+
+// lacks reports whether some member of before is not in now.
+func lacks(now, before []netip.AddrPort) bool {
+	return !slices.Equal(now, before) && hasMore(setOf(before), setOf(now))
 }
 
 func setOf(members []netip.AddrPort) map[netip.AddrPort]bool {

@@ -31,18 +31,22 @@ func onlyFrom(source string) edit {
 	}
 }
 
-// policyOf starts from a UDP listener that sends outside flows to nodePort, and others to podA.
-func policyOf(change edit, dead ...netip.AddrPort) Policy {
+// planOf starts from a UDP listener that sends outside flows to nodePort, and others to podA.
+func planOf(change edit) plan.Plan {
 	s, l := plan.Service{}, plan.Listener{
 		Listener: record.Listener{Protocol: record.UDP, Port: dns.Port()}, Outside: []netip.AddrPort{nodePort}, Inside: []netip.AddrPort{podA},
 	}
 	change(&s, &l)
 	s.Listeners = []plan.Listener{l}
+	return plan.Plan{Balancers: []plan.Balancer{{VIP: dns.Addr(), Services: []plan.Service{s}}}}
+}
+
+func policyOf(change edit, dead ...netip.AddrPort) Policy {
 	buried := map[netip.Addr]bool{}
 	for _, member := range dead {
 		buried[member.Addr()] = true
 	}
-	return NewPolicy(plan.Plan{Balancers: []plan.Balancer{{VIP: dns.Addr(), Services: []plan.Service{s}}}}, marks, buried)
+	return NewPolicy(planOf(change), marks, buried)
 }
 
 func flow(protocol record.Protocol, member netip.AddrPort, mark uint32) Flow {

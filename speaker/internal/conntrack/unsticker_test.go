@@ -1,0 +1,121 @@
+package conntrack
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/speaker/internal/plan"
+)
+
+func tcpPlan(change edit) plan.Plan {
+	return planOf(func(s *plan.Service, l *plan.Listener) {
+		l.Protocol = record.TCP
+		change(s, l)
+	})
+}
+
+func TestWhichChangesStrandFlows(t *testing.T) {
+	plain := tcpPlan(unchanged)
+	twoPods := tcpPlan(func(_ *plan.Service, l *plan.Listener) { l.Inside = []netip.AddrPort{podA, podB} })
+	for name, test := range map[string]struct {
+		was, now plan.Plan
+		want     bool
+	}{
+		"no change":                      {plain, plain, false},
+		"a pod more":                     {plain, twoPods, false},
+		"a pod less, behind a NodePort":  {twoPods, plain, true},
+		"a NodePort less":                {plain, tcpPlan(func(_ *plan.Service, l *plan.Listener) { l.Outside = nil }), true},
+		"a new listener":                 {plan.Plan{}, plain, true},
+		"a new UDP listener":             {plan.Plan{}, planOf(unchanged), false},
+		"a listener of a service proxy":  {plan.Plan{}, tcpPlan(func(s *plan.Service, _ *plan.Listener) { s.Proxied = true }), false},
+		"a listener that has gone whole": {plain, plan.Plan{}, false},
+	} {
+		if got := strands(tcpListeners(test.was), tcpListeners(test.now)); got != test.want {
+			t.Errorf("%s: strands is %t", name, got)
+		}
+	}
+}
+
+// table is a kernel's unanswered flows.
+type table struct {
+	sync.Mutex
+	flows   []Flow
+	looks   int
+	failure error
+}
+
+func (k *table) sweep(visit func(Flow) bool) (int, error) {
+	k.Lock()
+	defer k.Unlock()
+	if k.looks++; k.failure != nil {
+		return 0, k.failure
+	}
+	before := len(k.flows)
+	k.flows = slices.DeleteFunc(k.flows, visit)
+	return before - len(k.flows), nil
+}
+
+func (k *table) with(do func()) {
+	k.Lock()
+	defer k.Unlock()
+	do()
+}
+
+// hasAfter lets time pass, and checks which flows are left.
+func (k *table) hasAfter(t *testing.T, d time.Duration, want ...uint32) {
+	t.Helper()
+	time.Sleep(d)
+	synctest.Wait()
+	var ids []uint32
+	k.with(func() {
+		for _, flow := range k.flows {
+			ids = append(ids, flow.ID)
+		}
+	})
+	if !slices.Equal(ids, want) {
+		t.Fatalf("the flows are %v, want %v", ids, want)
+	}
+}
+
+func syn(id uint32) Flow { return Flow{ID: id, Protocol: record.TCP, Listener: dns, Member: nodePort} }
+
+func unsticking(t *testing.T, k *table) {
+	u := NewUnsticker(k.sweep)
+	u.Follow(tcpPlan(unchanged))
+	go u.Run(t.Context())
+}
+
+func TestOnlyOurFlowsThatStaySilentGo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := &table{flows: []Flow{syn(1), {ID: 2, Protocol: record.UDP, Listener: dns}, {ID: 3, Protocol: record.TCP, Listener: nodePort}}}
+		unsticking(t, k)
+		k.hasAfter(t, answerWithin/2, 1, 2, 3)
+		k.with(func() { k.flows = append(k.flows, syn(4)) })
+		k.hasAfter(t, answerWithin, 2, 3, 4)
+		k.hasAfter(t, lookAgainAfter, 2, 3)
+
+		k.with(func() { k.looks = 0 })
+		time.Sleep(time.Hour)
+		k.with(func() {
+			if k.looks > 0 {
+				t.Errorf("%d looks with no change", k.looks)
+			}
+		})
+	})
+}
+
+func TestUnstickingOutlastsAKernelError(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := &table{flows: []Flow{syn(1)}, failure: errors.New("no buffer space")}
+		unsticking(t, k)
+		k.hasAfter(t, time.Minute, 1)
+		k.with(func() { k.failure = nil })
+		k.hasAfter(t, lookAgainAfter+answerWithin)
+	})
+}
