@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -77,6 +78,29 @@ func (f *fixture) noneUnanswered(attempts rig.Attempts) {
 	}
 }
 
+// forgets waits until no live node's NodePort has a flow from the dead node, or to its pod. The
+// holder is free to draw such a flow's port again, and would then be sent the old way.
+func (f *fixture) forgets(dead lab.Node, name string) {
+	f.t.Helper()
+	nodePort := fmt.Sprint(f.service(name).Spec.Ports[0].NodePort)
+	pod := f.kubectl("get", "pods", "-n", f.ns, "-l", "node="+dead.Name, "-o", "jsonpath={.items[0].status.podIP}")
+	f.await("the NodePorts to forget "+dead.Name, func() error {
+		for _, node := range f.Nodes() {
+			if node.Name == dead.Name {
+				continue
+			}
+			for flow := range strings.Lines(f.run(node.Host, "conntrack", "-L", "-p", "tcp", "--dport", nodePort)) {
+				// A client that still retransmits makes a new flow, which the holder knows.
+				begun := strings.Contains(flow, "SYN_SENT") || strings.Contains(flow, "[ASSURED]")
+				if begun && (strings.Contains(flow, "src="+dead.IP(lab.Private).String()+" ") || strings.Contains(flow, "src="+pod+" ")) {
+					return fmt.Errorf("%s has %s", node.Name, flow)
+				}
+			}
+		}
+		return nil
+	})
+}
+
 func (f *fixture) allReset(open rig.Attempts) {
 	f.t.Helper()
 	for _, connection := range open {
@@ -117,11 +141,13 @@ func TestNodeFaults(t *testing.T) {
 	row("holder cut off, and back", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
 		f.allReset(f.recovers(traffic, holder, f.cut(holder)).Open)
 		f.holds(standby, vip) // the isolated node has let go by itself
+		f.forgets(holder, "web")
 		f.comesBack(vip, standby, func() error { return f.Mend(f.ctx, holder) })
 	})
 	row("standby cut off, and back", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
 		f.recovers(traffic, standby, f.cut(standby))
 		f.holds(holder, vip)
+		f.forgets(standby, "web")
 		f.comesBack(vip, holder, func() error { return f.Mend(f.ctx, standby) })
 	})
 	row("holder loses its public link", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
@@ -137,6 +163,7 @@ func TestNodeFaults(t *testing.T) {
 	})
 	row("holder powered off, and on", func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node) {
 		f.allReset(f.recovers(traffic, holder, f.powerOff(holder)).Open)
+		f.forgets(holder, "web")
 		f.comesBack(vip, standby, func() error { return f.PowerOn(f.ctx, holder, lab.NodeOptions{}) })
 	})
 }

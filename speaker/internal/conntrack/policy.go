@@ -17,6 +17,8 @@ type Policy struct {
 	vips  map[netip.Addr]bool
 	udp   map[netip.AddrPort]udpListener
 	dead  map[netip.Addr]bool
+	// nodePorts has this node's own, by which other nodes reach the listeners' pods.
+	nodePorts map[netip.AddrPort]bool
 	// severed has the VIPs whose clients another node has reset, while this one was cut off.
 	severed map[netip.Addr]bool
 	// gone has the UDP listeners, and with port 0 the VIPs, that were removed since the last sweep.
@@ -32,10 +34,14 @@ type udpListener struct {
 // NewPolicy returns the Policy of a plan; dead has the addresses of dead nodes and their pods.
 func NewPolicy(p plan.Plan, marks rules.Marks, dead map[netip.Addr]bool) Policy {
 	policy := Policy{marks: marks, vips: map[netip.Addr]bool{}, udp: map[netip.AddrPort]udpListener{}, dead: dead}
+	policy.nodePorts = map[netip.AddrPort]bool{}
 	for _, b := range p.Balancers {
 		policy.vips[b.VIP] = true
 		for _, s := range b.Services {
 			for _, l := range s.Listeners {
+				if l.NodePort != 0 && !s.Proxied {
+					policy.nodePorts[netip.AddrPortFrom(b.Self, l.NodePort)] = true
+				}
 				if l.Protocol != record.UDP || s.Proxied {
 					continue
 				}
@@ -120,6 +126,11 @@ func (p Policy) Swept() Policy {
 
 // Stale reports whether a flow must go.
 func (p Policy) Stale(flow Flow) bool {
+	// The holder's half of such a flow goes. Were kube-proxy's half to stay, it would misdirect the
+	// next connection to which the holder gives that port.
+	if p.nodePorts[flow.Listener] {
+		return p.dead[flow.Client] || p.dead[flow.Member.Addr()]
+	}
 	if vip := flow.Listener.Addr(); !p.vips[vip] {
 		return p.gone[netip.AddrPortFrom(vip, 0)] && flow.Mark&p.marks.Origin() != 0
 	}

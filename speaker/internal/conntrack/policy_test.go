@@ -19,6 +19,8 @@ var (
 	podA     = netip.MustParseAddrPort("10.244.0.1:53")
 	podB     = netip.MustParseAddrPort("10.244.1.1:53")
 	nodePort = netip.MustParseAddrPort("10.0.0.2:30053")
+	// ownNodePort is where other holders send to this node.
+	ownNodePort = netip.MustParseAddrPort("10.0.0.1:30053")
 )
 
 type edit func(*plan.Service, *plan.Listener)
@@ -34,11 +36,12 @@ func onlyFrom(source string) edit {
 // planOf starts from a UDP listener that sends outside flows to nodePort, and others to podA.
 func planOf(change edit) plan.Plan {
 	s, l := plan.Service{}, plan.Listener{
-		Listener: record.Listener{Protocol: record.UDP, Port: dns.Port()}, Outside: []netip.AddrPort{nodePort}, Inside: []netip.AddrPort{podA},
+		Listener: record.Listener{Protocol: record.UDP, Port: dns.Port(), NodePort: nodePort.Port()},
+		Outside:  []netip.AddrPort{nodePort}, Inside: []netip.AddrPort{podA},
 	}
 	change(&s, &l)
 	s.Listeners = []plan.Listener{l}
-	return plan.Plan{Balancers: []plan.Balancer{{VIP: dns.Addr(), Services: []plan.Service{s}}}}
+	return plan.Plan{Balancers: []plan.Balancer{{VIP: dns.Addr(), Self: ownNodePort.Addr(), Services: []plan.Service{s}}}}
 }
 
 func policyOf(change edit, dead ...netip.AddrPort) Policy {
@@ -51,6 +54,11 @@ func policyOf(change edit, dead ...netip.AddrPort) Policy {
 
 func flow(protocol record.Protocol, member netip.AddrPort, mark uint32) Flow {
 	return Flow{Protocol: protocol, Client: netip.MustParseAddr("198.51.100.7"), Listener: dns, Member: member, Mark: mark}
+}
+
+// hop is kube-proxy's half of a flow that came from the node of nodePort.
+func hop(to, pod netip.AddrPort) Flow {
+	return Flow{Protocol: record.TCP, Client: nodePort.Addr(), Listener: to, Member: pod}
 }
 
 func TestStale(t *testing.T) {
@@ -75,6 +83,10 @@ func TestStale(t *testing.T) {
 		"TCP that another holder has reset": {plain.Severing(map[netip.Addr]bool{dns.Addr(): true}), flow(record.TCP, podB, outside), true},
 		"a pod's TCP to that VIP":           {plain.Severing(map[netip.Addr]bool{dns.Addr(): true}), flow(record.TCP, podB, inside), false},
 		"TCP to a dead member":              {policyOf(unchanged, podB), flow(record.TCP, podB, outside), true},
+		"a hop to a live pod":               {policyOf(unchanged, podB), hop(ownNodePort, podA), false},
+		"a hop to a dead pod":               {policyOf(unchanged, podB), hop(ownNodePort, podB), true},
+		"a hop from a dead holder":          {policyOf(unchanged, nodePort), hop(ownNodePort, podA), true},
+		"another Service's NodePort":        {policyOf(unchanged, podB), hop(netip.AddrPortFrom(ownNodePort.Addr(), 30080), podB), false},
 		"another's TCP to a dead pod":       {nothing, flow(record.TCP, podA, outside), false},
 		"TCP to a removed VIP":              {nothing.After(plain), flow(record.TCP, podB, outside), true},
 		"the same, two plans later":         {nothing.After(nothing.After(plain)), flow(record.TCP, podB, outside), true},

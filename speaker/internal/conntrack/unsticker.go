@@ -50,13 +50,18 @@ func (u *Unsticker) Follow(p plan.Plan) {
 	}
 }
 
+// tcpListeners includes this node's NodePorts, where a flow through another holder has its other half.
 func tcpListeners(p plan.Plan) map[netip.AddrPort]members {
 	listeners := map[netip.AddrPort]members{}
 	for _, b := range p.Balancers {
 		for _, s := range b.Services {
 			for _, l := range s.Listeners {
-				if l.Protocol == record.TCP && !s.Proxied {
-					listeners[netip.AddrPortFrom(b.VIP, l.Port)] = members{l.Inside, l.Outside}
+				if l.Protocol != record.TCP || s.Proxied {
+					continue
+				}
+				listeners[netip.AddrPortFrom(b.VIP, l.Port)] = members{l.Inside, l.Outside}
+				if l.NodePort != 0 {
+					listeners[netip.AddrPortFrom(b.Self, l.NodePort)] = members{inside: l.Inside}
 				}
 			}
 		}

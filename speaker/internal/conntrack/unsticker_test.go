@@ -94,8 +94,9 @@ func unsticking(t *testing.T, k *table) {
 func TestOnlyOurFlowsThatStaySilentGo(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		k := &table{flows: []Flow{syn(1), {ID: 2, Protocol: record.UDP, Listener: dns}, {ID: 3, Protocol: record.TCP, Listener: nodePort}}}
+		k.flows = append(k.flows, Flow{ID: 5, Protocol: record.TCP, Listener: ownNodePort})
 		unsticking(t, k)
-		k.hasAfter(t, answerWithin/2, 1, 2, 3)
+		k.hasAfter(t, answerWithin/2, 1, 2, 3, 5)
 		k.with(func() { k.flows = append(k.flows, syn(4)) })
 		k.hasAfter(t, answerWithin, 2, 3, 4)
 		k.hasAfter(t, lookAgainAfter, 2, 3)

@@ -70,6 +70,7 @@ func Make(in Inputs, was Memory) (Plan, Memory) {
 func (p *planner) balancer(stored cluster.Balancer) Balancer {
 	r := stored.Record
 	b := Balancer{VIP: r.VIP, Digest: stored.Digest, Paused: r.Paused, Relays: !p.Missing[Relaying]}
+	b.Self, _ = p.self.Address(r.VIP)
 	var err error
 	if b.Link, err = p.Links.Choose(r.VIP, r.Network, p.self); err == nil {
 		b.Venue = p.venue(r, b.Link)

@@ -68,6 +68,8 @@ type Balancer struct {
 	VIP    netip.Addr
 	Digest string
 	Paused bool
+	// Self is the address of this node's NodePorts, in the VIP's family.
+	Self netip.Addr
 	// Link is where outside traffic arrives. It has no name on a node that lacks the VIP's VLAN.
 	Link links.Link
 	// Route is the Number of the return route, if there is a Link.
