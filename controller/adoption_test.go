@@ -1,6 +1,7 @@
 package controller
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -61,6 +62,46 @@ func TestCutoverAndRollbackKeepTheAddress(t *testing.T) {
 		}
 		w.want("Deployments", len(list[appsv1.Deployment](w)), 0)
 	})
+}
+
+func TestKubeProxyKeepsAnAddressUntilTheNodesHaveItsRules(t *testing.T) {
+	for name, test := range map[string]struct {
+		stuck, silent []string
+		unheld        bool
+		waitsFor      string
+	}{
+		"a speaker is slow":                  {stuck: []string{"n3"}, waitsFor: "n3"},
+		"no speaker runs yet":                {silent: []string{"n1", "n2", "n3"}, waitsFor: "n1, n2, n3"},
+		"no holder yet, and a node has none": {silent: []string{"n3"}, unheld: true, waitsFor: "n3"},
+		"a holder, and a node has none":      {silent: []string{"n3"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			homeLab(t, func(w *world) {
+				mode := func() corev1.LoadBalancerIPMode { return *w.service("web").Status.LoadBalancer.Ingress[0].IPMode }
+				for _, node := range test.stuck {
+					w.stuck[node] = true
+				}
+				for _, node := range test.silent {
+					w.silent[node] = true
+				}
+				w.frozen = test.unheld
+				w.add("web", having("192.0.2.3"))
+				if w.pass(time.Minute); test.waitsFor != "" {
+					w.want("ipMode", mode(), "VIP")
+					w.wantCondition("web", w.condition("web").Reason, "kube-proxy keeps its rules for 192.0.2.3", "speakers of "+test.waitsFor+" ")
+					clear(w.stuck)
+					clear(w.silent)
+					w.settle()
+				}
+				w.want("ipMode", mode(), "Proxy")
+				w.want("the wait is still told", strings.Contains(w.condition("web").Message, "kube-proxy"), false)
+
+				w.stuck["n3"] = true
+				w.change("web", ports(81))
+				w.want("ipMode during a later change", mode(), "Proxy")
+			})
+		})
+	}
 }
 
 func TestStatusAndDeploymentRebuildEachOther(t *testing.T) {

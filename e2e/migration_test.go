@@ -118,9 +118,14 @@ func TestCutover(t *testing.T) {
 
 	f.stage("keeplb waits for the former owner", func(f *fixture) {
 		traffic := f.trickle(peers)
+		// Had kube-proxy let go before this late speaker has its rules, the node would refuse calls.
+		thaw := f.fault(f.FreezeSpeaker(f.ctx, former))
 		for _, name := range []string{"peer", "ibm"} {
 			f.edit(name, servedBy("keeplb"))
 		}
+		f.condition("peer", metav1.ConditionFalse)
+		f.flowing(traffic)
+		thaw()
 		for name, vip := range map[string]netip.Addr{"peer": peers, "ibm": ibms} {
 			f.refusedWith(name, "AddressConflict", former.MAC(lab.Public).String())
 			f.heldOnlyBy(vip, former.Name)

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -10,11 +11,13 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/keeplb/keeplb/controller/internal/events"
 	"github.com/keeplb/keeplb/controller/internal/ledger"
 	"github.com/keeplb/keeplb/controller/internal/readiness"
 	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
 )
 
 const textContested = "Another controller keeps rewriting this Service's status, so keeplb has backed off; its load balancer stays. " +
@@ -24,6 +27,7 @@ const textContested = "Another controller keeps rewriting this Service's status,
 func (r *reconciler) publish(ctx context.Context, service *corev1.Service, state *serviceState, plan ledger.Plan) error {
 	live := service.Status.LoadBalancer.Ingress
 	ingress := ingressOf(service, state.key, plan)
+	plan.Notes = slices.Concat(plan.Notes, r.deferTakeover(ingress, live, plan.Balancers))
 	h := r.examine(service, state, plan.Balancers)
 	h.moved = !slices.EqualFunc(ingress, live, func(a, b corev1.LoadBalancerIngress) bool { return a.IP == b.IP })
 	ready := h.condition(service, plan)
@@ -69,6 +73,32 @@ func ingressOf(service *corev1.Service, key string, plan ledger.Plan) []corev1.L
 		}
 	}
 	return ingress
+}
+
+// deferTakeover keeps the live ipMode of an address that kube-proxy forwards, until keeplb's own
+// rules are in place; Proxy would make kube-proxy drop its rules first. It says what it waits for.
+func (r *reconciler) deferTakeover(ingress, live []corev1.LoadBalancerIngress, balancers []ledger.Balancer) (notes []string) {
+	proxied := func(in corev1.LoadBalancerIngress) bool {
+		return ptr.Deref(in.IPMode, "") == corev1.LoadBalancerIPModeProxy
+	}
+	for i, b := range balancers {
+		at := slices.IndexFunc(live, func(in corev1.LoadBalancerIngress) bool { return in.IP == ingress[i].IP && !proxied(in) })
+		if at < 0 || !proxied(ingress[i]) {
+			continue
+		}
+		// Until one of ours holds the address, its former owner may be a node that has no speaker.
+		held := len(readiness.Nodes(r.reports(b), report.Holder)) > 0
+		late := slices.DeleteFunc(r.speakers.Lacking(b.VIP, b.Digest()), func(node string) bool {
+			up, known := r.speakers.Up(node)
+			return held && known && !up
+		})
+		if len(late) > 0 {
+			ingress[i].IPMode = live[at].IPMode
+			notes = append(notes, fmt.Sprintf("kube-proxy keeps its rules for %s until the speakers of %.200s have theirs. "+
+				"If this lasts, check those speakers.", b.VIP, strings.Join(late, ", ")))
+		}
+	}
+	return notes
 }
 
 func newCondition(service *corev1.Service, reason string, sentences ...string) *metav1.Condition {

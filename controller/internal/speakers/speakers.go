@@ -133,6 +133,20 @@ func (s *Set) Reports(vip netip.Addr) []Report {
 	return reports
 }
 
+// Lacking lists the nodes, sorted, that do not report this record of the VIP as applied.
+func (s *Set) Lacking(vip netip.Addr, digest string) []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var nodes []string
+	for node, sp := range s.speakers {
+		if sp.balancers[vip].Record != digest {
+			nodes = append(nodes, node)
+		}
+	}
+	slices.Sort(nodes)
+	return nodes
+}
+
 // HeardAll reports whether every speaker has answered, or failed to, at least once.
 func (s *Set) HeardAll() bool {
 	s.mu.Lock()
