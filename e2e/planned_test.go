@@ -87,6 +87,7 @@ func TestMovesAndDrains(t *testing.T) {
 		holder, standby := f.pair(vip)
 		// A drain ends the connections to the node's own pods, so it has none.
 		f.must(f.Scale(f.ctx, app, map[string]int32{holder.Name: 0}))
+		f.must(f.AwaitOldPodsGone(f.ctx, f.ns))
 		before := f.traffic(f.Steady(vip))
 		f.fault(f.Drain(f.ctx, holder))
 		f.holds(standby, vip)

@@ -104,7 +104,11 @@ var (
 		"ipv4/conf/all/arp_ignore=0", "ipv4/conf/default/arp_ignore=0",
 	}
 	routerSysctls = []string{"ipv4/ip_forward=1", "ipv6/conf/all/forwarding=1"}
-	nodeSysctls   = append([]string{"bridge/bridge-nf-call-iptables=1", "bridge/bridge-nf-call-ip6tables=1"}, routerSysctls...)
+	nodeSysctls   = append([]string{
+		"bridge/bridge-nf-call-iptables=1", "bridge/bridge-nf-call-ip6tables=1",
+		// All tests share one client, and so would share its allowance of ICMP errors.
+		"ipv4/icmp_ratelimit=0", "ipv6/icmp/ratelimit=0",
+	}, routerSysctls...)
 	plainBridging = []string{
 		"bridge/bridge-nf-call-iptables=0", "bridge/bridge-nf-call-ip6tables=0", "bridge/bridge-nf-call-arptables=0",
 	}
