@@ -142,6 +142,7 @@ func TestDirectSpreads(t *testing.T) {
 
 func TestDirectKeepsConnections(t *testing.T) {
 	f := disruptive(t)
+	f.reusePorts()
 	app := rig.App{Namespace: f.ns, Name: "web", DrainSeconds: 2}
 	f.must(f.Scale(f.ctx, app, map[string]int32{"n1": 1, "n2": 1}))
 	f.create(app, "web", local, dualStack, direct)
@@ -171,7 +172,10 @@ func TestDirectKeepsConnections(t *testing.T) {
 		}
 	})
 	row("the holder dies", func(f *fixture) {
-		holder, traffic := f.holder(vip), f.traffic(load)
+		// The buckets of the latest node go back to nodes that remember older flows from its clients' ports.
+		holder := f.Node(3)
+		f.moveTo(vip, holder)
+		traffic := f.patient(load)
 		at := f.cut(holder)
 		f.recovers(traffic, holder, at)
 		for _, connection := range traffic.Stop().Open {
@@ -184,7 +188,7 @@ func TestDirectKeepsConnections(t *testing.T) {
 		f.must(f.AwaitCalm(f.ctx))
 		member := f.third(f.pair(vip))
 		f.reaches(vip, "n1", "n2", "n3")
-		traffic := f.traffic(f.Steady(vip))
+		traffic := f.patient(f.Steady(vip))
 		f.recovers(traffic, member, f.cut(member, lab.Public))
 	})
 	row("scaling back, and a holder with no pod", func(f *fixture) {

@@ -147,7 +147,7 @@ func TestUnicast(t *testing.T) {
 	f.unharmed(traffic)
 
 	holder, standby := f.pair(vip)
-	f.recovers(f.traffic(f.Steady(vip)), holder, f.cut(holder))
+	f.recovers(f.patient(f.Steady(vip)), holder, f.cut(holder))
 	f.holds(standby, vip)
 }
 

@@ -49,7 +49,22 @@ func (f *fixture) powerOff(node lab.Node) time.Time {
 	return at
 }
 
-// recovers checks that new connections stop failing while Kubernetes still believes in the dead
+// reusePorts leaves the client few ports until the test ends, so that its connections meet
+// whatever earlier ones have left in the nodes' conntrack tables.
+func (f *fixture) reusePorts() {
+	const setting = "/proc/sys/net/ipv4/ip_local_port_range"
+	usual := strings.TrimSpace(f.run(f.Client, "cat", setting))
+	f.configureHost(f.Client, "echo 20000 20999 > "+setting, "echo "+usual+" > "+setting)
+}
+
+// patient starts a Load whose new connections wait for as long as anything may take.
+func (f *fixture) patient(load rig.Load) *rig.Traffic {
+	f.t.Helper()
+	load.Patient = true
+	return f.traffic(load)
+}
+
+// recovers checks that patient traffic stops failing while Kubernetes still believes in the dead
 // node and its pods, so it is keeplb that has routed around them. It logs the figures.
 func (f *fixture) recovers(traffic *rig.Traffic, dead lab.Node, at time.Time) rig.Result {
 	f.t.Helper()
@@ -78,8 +93,8 @@ func (f *fixture) noneUnanswered(attempts rig.Attempts) {
 	}
 }
 
-// forgets waits until no live node's NodePort has a flow from the dead node, or to its pod. The
-// holder is free to draw such a flow's port again, and would then be sent the old way.
+// forgets waits until no live node's NodePort has a flow to the dead node's pod. The holder
+// is free to draw such a flow's port again, and would then be sent the old way.
 func (f *fixture) forgets(dead lab.Node, name string) {
 	f.t.Helper()
 	nodePort := fmt.Sprint(f.service(name).Spec.Ports[0].NodePort)
@@ -92,7 +107,7 @@ func (f *fixture) forgets(dead lab.Node, name string) {
 			for flow := range strings.Lines(f.run(node.Host, "conntrack", "-L", "-p", "tcp", "--dport", nodePort)) {
 				// A client that still retransmits makes a new flow, which the holder knows.
 				begun := strings.Contains(flow, "SYN_SENT") || strings.Contains(flow, "[ASSURED]")
-				if begun && (strings.Contains(flow, "src="+dead.IP(lab.Private).String()+" ") || strings.Contains(flow, "src="+pod+" ")) {
+				if begun && strings.Contains(flow, "src="+pod+" ") {
 					return fmt.Errorf("%s has %s", node.Name, flow)
 				}
 			}
@@ -126,15 +141,14 @@ func (f *fixture) comesBack(vip netip.Addr, holder lab.Node, revive func() error
 
 func TestNodeFaults(t *testing.T) {
 	f := disruptive(t)
+	f.reusePorts()
 	vip := f.expose(f.app("web"), "web")
 	row := func(name string, test func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node)) {
 		t.Run(name, func(t *testing.T) {
 			f := f.in(t)
 			f.must(f.AwaitCalm(f.ctx))
 			holder, standby := f.pair(vip)
-			load := f.Steady(vip)
-			load.Patient = true
-			test(f, f.traffic(load), holder, standby)
+			test(f, f.patient(f.Steady(vip)), holder, standby)
 		})
 	}
 
@@ -183,8 +197,8 @@ func TestLostSYNsFindAnotherPod(t *testing.T) {
 		"pod":        {From: f.Client, To: rig.Port80(vips["pod"])},
 		"from a pod": {From: caller, To: rig.Port80(vips["pod"])},
 	} {
-		load.PerSecond, load.Patient = 50, true
-		traffics[name] = f.traffic(load)
+		load.PerSecond = 50
+		traffics[name] = f.patient(load)
 	}
 
 	deaf, _ := f.pod(app, "n2")

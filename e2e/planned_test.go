@@ -39,6 +39,7 @@ func (f *fixture) strayEnds(vip netip.Addr) {
 
 func TestMovesAndDrains(t *testing.T) {
 	f := disruptive(t)
+	f.reusePorts()
 	app := rig.App{Namespace: f.ns, Name: "web", DrainSeconds: 2}
 	f.must(f.Scale(f.ctx, app, f.Everywhere(1)))
 	f.create(app, "web", dualStack)
@@ -54,12 +55,8 @@ func TestMovesAndDrains(t *testing.T) {
 			f.move(vip)
 			traffics = append(traffics, f.traffic(f.Steady(vip)))
 		}
-		// The scheduler picks each standby, so the way back may take more than one move.
-		for moves := 3; f.move(vip).Name != first.Name; moves++ {
-			if moves == 20 {
-				t.Fatalf("the VIP never came back to %s", first.Name)
-			}
-		}
+		f.move(vip)
+		f.moveTo(vip, first)
 		f.strayEnds(vip)
 		f.inSync(vip)
 		for _, traffic := range traffics {
@@ -104,6 +101,17 @@ func TestMovesAndDrains(t *testing.T) {
 			t.Errorf("traffic suffered: %s", seen)
 		}
 	})
+}
+
+// moveTo may take several moves, as the scheduler picks each standby.
+func (f *fixture) moveTo(vip netip.Addr, node lab.Node) {
+	f.t.Helper()
+	for moves := 0; f.holder(vip).Name != node.Name; moves++ {
+		if moves == 30 {
+			f.t.Fatalf("the VIP never came to %s", node.Name)
+		}
+		f.move(vip)
+	}
 }
 
 func (f *fixture) holder(vip netip.Addr) lab.Node {

@@ -75,7 +75,7 @@ func newForwarder(config Config, marks rules.Marks, backend rules.Backend, snaps
 	f := &forwarder{
 		Config: config, snapshot: loadSnapshot(snapshotPath), snapshotPath: snapshotPath, marks: marks, backend: backend,
 		keepers: map[rules.Family]*rules.Keeper{}, wake: make(chan struct{}, 1), started: make(chan struct{}),
-		applied: map[netip.Addr]string{}, unsticker: conntrack.NewUnsticker(conntrack.SweepUnanswered),
+		applied: map[netip.Addr]string{}, unsticker: conntrack.NewUnsticker(conntrack.Sweep),
 	}
 	for _, family := range families {
 		f.keepers[family] = rules.NewKeeper(f.iptables(family))
@@ -266,7 +266,7 @@ func (f *forwarder) converge(ctx context.Context, now time.Time) {
 		f.holder.Update(f.world(reachable))
 	}
 	if f.failure == nil {
-		f.sweeper.follow(conntrack.NewPolicy(f.plan, f.marks, f.deadAddresses(now)).Severing(f.severed(world, now)))
+		f.sweeper.follow(conntrack.NewPolicy(f.plan, f.marks, f.View.Nodes, f.deadAddresses(now)).Severing(f.severed(world, now)))
 		f.unsticker.Follow(f.plan)
 	}
 	f.board.setForwarding(f.forwarding(wanted))

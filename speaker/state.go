@@ -73,7 +73,7 @@ func (f *forwarder) readState(ctx context.Context) (report.State, error) {
 	}
 
 	open := map[netip.AddrPort]int{}
-	if _, err := conntrack.Sweep(func(flow conntrack.Flow) bool {
+	if err := conntrack.Sweep(func(flow conntrack.Flow) bool {
 		if flow.Open && f.marks.Outside(flow.Mark) {
 			open[flow.Listener]++
 		}

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/keeplb/keeplb/internal/record"
 	"github.com/keeplb/keeplb/speaker/internal/conntrack"
 	"github.com/keeplb/keeplb/speaker/internal/rules"
 )
@@ -80,11 +79,8 @@ func (s *sweeper) sweep(now time.Time) {
 	for _, vip := range draining {
 		leaving[vip] = true
 	}
-	removed, err := conntrack.Sweep(func(flow conntrack.Flow) bool {
-		// If the VIP came back, a closed entry would make the packets of a newer connection from
-		// the same port INVALID, and those are never reset.
-		closed := leaving[flow.Listener.Addr()] && flow.Protocol == record.TCP && !flow.Open && s.marks.Outside(flow.Mark)
-		stale := closed || (due && policy.Stale(flow))
+	err := conntrack.Sweep(func(flow conntrack.Flow) bool {
+		stale := (leaving[flow.Listener.Addr()] && policy.Spent(flow)) || (due && policy.Stale(flow))
 		if !stale && flow.Open && s.marks.Outside(flow.Mark) {
 			open[flow.Listener.Addr()] = true
 		}
@@ -97,7 +93,6 @@ func (s *sweeper) sweep(now time.Time) {
 		s.mu.Unlock()
 		return
 	}
-	slog.Debug("swept connections", "removed", removed)
 	if drained := slices.DeleteFunc(draining, func(vip netip.Addr) bool { return open[vip] }); len(drained) > 0 {
 		s.board.drained(drained, now)
 	}

@@ -15,7 +15,7 @@ import (
 
 // Flow is a tracked connection.
 type Flow struct {
-	// ID tells a flow from a later one with the same addresses and ports.
+	// ID is the kernel's hash of the entry, by which a later sweep can know it.
 	ID       uint32
 	Protocol record.Protocol // empty for any other
 	Client   netip.Addr
@@ -24,50 +24,62 @@ type Flow struct {
 	Mark             uint32
 	// Answered is set once a packet has come back.
 	Answered bool
-	// Open is set for a TCP connection that has been answered, and that is not fully closed.
-	Open bool
+	// Open is set for a TCP connection in which data may flow, and Closed once both ends are done.
+	// One that waits for its first answer is neither.
+	Open, Closed bool
 }
 
-// Sweep shows visit each flow, and deletes those for which it returns true. It streams, since a
-// busy node's table would not fit the speaker's memory.
-func Sweep(visit func(Flow) (remove bool)) (removed int, err error) {
-	return sweep(newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC), visit)
-}
+// Sweep shows visit each flow, and deletes those for which it returns true twice: as listed, and
+// as read again just before the deletion. A listing is some milliseconds old, and a new connection
+// from the same port may have taken the entry's place, with the same ID.
+//
+// It streams, since a busy node's table would not fit the speaker's memory. It sets no filter: the
+// kernel walks its table with softirqs off until a buffer is full, so a filter that matches little
+// would stall packets, and adverts among them.
+func Sweep(visit func(Flow) (remove bool)) error {
+	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
+	if err != nil {
+		return fmt.Errorf("opening a conntrack socket: %w", err)
+	}
+	defer socket.Close()
+	if err := socket.SetReceiveTimeout(&nl.SocketTimeoutTv); err != nil {
+		return fmt.Errorf("setting up a conntrack socket: %w", err)
+	}
+	handle := &nl.SocketHandle{Socket: socket}
+	doomed := func(entry []byte) bool {
+		return len(entry) > nl.SizeofNfgenmsg && visit(parseFlow(entry[nl.SizeofNfgenmsg:]))
+	}
 
-const (
-	statusMask = 26     // CTA_STATUS_MASK
-	seenReply  = 1 << 1 // IPS_SEEN_REPLY
-)
-
-// SweepUnanswered is Sweep for the flows that have had no reply. It costs far less, except on an
-// old kernel, which ignores the filter.
-func SweepUnanswered(visit func(Flow) (remove bool)) (removed int, err error) {
-	list := newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC)
-	list.AddData(nl.NewRtAttr(nl.CTA_STATUS, nl.BEUint32Attr(0)))
-	list.AddData(nl.NewRtAttr(statusMask, nl.BEUint32Attr(seenReply)))
-	return sweep(list, func(flow Flow) bool { return !flow.Answered && visit(flow) })
-}
-
-func sweep(list *nl.NetlinkRequest, visit func(Flow) (remove bool)) (removed int, err error) {
-	var doomed [][]byte
-	err = list.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-		if len(message) > nl.SizeofNfgenmsg && visit(parseFlow(message[nl.SizeofNfgenmsg:])) {
-			doomed = append(doomed, append([]byte(nil), message...))
+	var failure error
+	err = newRequest(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP, unix.AF_UNSPEC).ExecuteIter(unix.NETLINK_NETFILTER, 0, func(listed []byte) bool {
+		if !doomed(listed) {
+			return true
 		}
-		return true
+		var fresh []byte
+		if fresh, failure = operate(handle, nl.IPCTNL_MSG_CT_GET, listed); doomed(fresh) {
+			_, failure = operate(handle, nl.IPCTNL_MSG_CT_DELETE, fresh)
+		}
+		return failure == nil
 	})
 	if err != nil && !errors.Is(err, nl.ErrDumpInterrupted) {
-		return 0, fmt.Errorf("listing connections: %w", err)
+		return fmt.Errorf("listing connections: %w", err)
 	}
-	for _, message := range doomed {
-		request := newRequest(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, message[0])
-		request.AddRawData(message[nl.SizeofNfgenmsg:])
-		if _, err := request.Execute(unix.NETLINK_NETFILTER, 0); err != nil && !errors.Is(err, unix.ENOENT) {
-			return removed, fmt.Errorf("deleting a connection: %w", err)
-		}
-		removed++
+	return failure
+}
+
+// operate reads or deletes one entry. It is no error if that has gone.
+func operate(handle *nl.SocketHandle, operation int, entry []byte) (answer []byte, err error) {
+	request := newRequest(operation, unix.NLM_F_ACK, entry[0])
+	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: handle}
+	request.AddRawData(entry[nl.SizeofNfgenmsg:])
+	answers, err := request.Execute(unix.NETLINK_NETFILTER, 0)
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return nil, fmt.Errorf("deleting a connection: %w", err)
 	}
-	return removed, nil
+	if len(answers) == 0 {
+		return nil, nil
+	}
+	return answers[0], nil
 }
 
 func newRequest(operation, flags int, family uint8) *nl.NetlinkRequest {
@@ -93,8 +105,10 @@ func attribute(data []byte, path ...uint16) []byte {
 	return nil
 }
 
-// The TCP states in which data may still flow.
-const tcpSynReceived, tcpCloseWait = 2, 5
+// The kernel's TCP states, which it numbers in order.
+const tcpSynReceived, tcpCloseWait, tcpClose = 2, 5, 8
+
+const seenReply = 1 << 1 // IPS_SEEN_REPLY
 
 func parseFlow(data []byte) Flow {
 	original, reply := attribute(data, nl.CTA_TUPLE_ORIG), attribute(data, nl.CTA_TUPLE_REPLY)
@@ -112,6 +126,7 @@ func parseFlow(data []byte) Flow {
 	flow.Answered = word(data, nl.CTA_STATUS)&seenReply != 0
 	state := attribute(data, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE)
 	flow.Open = len(state) == 1 && state[0] >= tcpSynReceived && state[0] <= tcpCloseWait
+	flow.Closed = len(state) == 1 && state[0] > tcpCloseWait && state[0] <= tcpClose
 	return flow
 }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/speaker/internal/cluster"
 	"github.com/keeplb/keeplb/speaker/internal/plan"
 	"github.com/keeplb/keeplb/speaker/internal/rules"
 )
@@ -17,8 +18,11 @@ type Policy struct {
 	vips  map[netip.Addr]bool
 	udp   map[netip.AddrPort]udpListener
 	dead  map[netip.Addr]bool
-	// nodePorts has this node's own, by which other nodes reach the listeners' pods.
+	// orphaned has the TCP listeners that have lost nodes, whose connections may now arrive here.
+	orphaned map[netip.AddrPort]map[string]bool
+	// nodePorts has this node's own, by which the nodes reach the listeners' pods.
 	nodePorts map[netip.AddrPort]bool
+	nodes     []cluster.Node
 	// severed has the VIPs whose clients another node has reset, while this one was cut off.
 	severed map[netip.Addr]bool
 	// gone has the UDP listeners, and with port 0 the VIPs, that were removed since the last sweep.
@@ -32,15 +36,19 @@ type udpListener struct {
 }
 
 // NewPolicy returns the Policy of a plan; dead has the addresses of dead nodes and their pods.
-func NewPolicy(p plan.Plan, marks rules.Marks, dead map[netip.Addr]bool) Policy {
+func NewPolicy(p plan.Plan, marks rules.Marks, nodes []cluster.Node, dead map[netip.Addr]bool) Policy {
 	policy := Policy{marks: marks, vips: map[netip.Addr]bool{}, udp: map[netip.AddrPort]udpListener{}, dead: dead}
-	policy.nodePorts = map[netip.AddrPort]bool{}
+	policy.nodePorts, policy.nodes = map[netip.AddrPort]bool{}, nodes
+	policy.orphaned = map[netip.AddrPort]map[string]bool{}
 	for _, b := range p.Balancers {
 		policy.vips[b.VIP] = true
 		for _, s := range b.Services {
 			for _, l := range s.Listeners {
 				if l.NodePort != 0 && !s.Proxied {
 					policy.nodePorts[netip.AddrPortFrom(b.Self, l.NodePort)] = true
+				}
+				if lost := l.Lost(); l.Protocol == record.TCP && lost != nil {
+					policy.orphaned[netip.AddrPortFrom(b.VIP, l.Port)] = lost
 				}
 				if l.Protocol != record.UDP || s.Proxied {
 					continue
@@ -71,6 +79,11 @@ func (p Policy) Tightens(was Policy) bool {
 		if !existed || lacks(now.inside, before.inside) || lacks(now.outside, before.outside) ||
 			(len(before.inside) == 0 && len(now.inside) > 0) || (len(before.outside) == 0 && len(now.outside) > 0) ||
 			now.restricted != before.restricted || !slices.Equal(now.sources, before.sources) {
+			return true
+		}
+	}
+	for key, lost := range p.orphaned {
+		if hasMore(lost, was.orphaned[key]) {
 			return true
 		}
 	}
@@ -124,12 +137,19 @@ func (p Policy) Swept() Policy {
 	return p
 }
 
+// Spent reports whether a flow is a closed one from outside. It must go before this node inherits
+// another's connections: it would make the packets of one from the same port INVALID, and those
+// are never reset.
+func (p Policy) Spent(flow Flow) bool { return flow.Closed && p.marks.Outside(flow.Mark) }
+
 // Stale reports whether a flow must go.
 func (p Policy) Stale(flow Flow) bool {
-	// The holder's half of such a flow goes. Were kube-proxy's half to stay, it would misdirect the
-	// next connection to which the holder gives that port.
+	// kube-proxy's half of a holder's flow can outlive the holder's half by days, and would send the
+	// next connection that draws that port to the dead pod. One from a dead holder to a live pod
+	// stays, since it reserves the port of a socket that the pod still has.
 	if p.nodePorts[flow.Listener] {
-		return p.dead[flow.Client] || p.dead[flow.Member.Addr()]
+		return p.dead[flow.Member.Addr()] &&
+			slices.ContainsFunc(p.nodes, func(node cluster.Node) bool { return slices.Contains(node.Addresses, flow.Client) })
 	}
 	if vip := flow.Listener.Addr(); !p.vips[vip] {
 		return p.gone[netip.AddrPortFrom(vip, 0)] && flow.Mark&p.marks.Origin() != 0
@@ -138,7 +158,7 @@ func (p Policy) Stale(flow Flow) bool {
 		return true
 	}
 	if flow.Protocol != record.UDP {
-		return false
+		return p.orphaned[flow.Listener] != nil && p.Spent(flow)
 	}
 	listener, exists := p.udp[flow.Listener]
 	if !exists {

@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/keeplb/keeplb/internal/record"
+	"github.com/keeplb/keeplb/internal/report"
+	"github.com/keeplb/keeplb/speaker/internal/cluster"
 	"github.com/keeplb/keeplb/speaker/internal/plan"
 	"github.com/keeplb/keeplb/speaker/internal/rules"
 )
@@ -49,7 +51,7 @@ func policyOf(change edit, dead ...netip.AddrPort) Policy {
 	for _, member := range dead {
 		buried[member.Addr()] = true
 	}
-	return NewPolicy(planOf(change), marks, buried)
+	return NewPolicy(planOf(change), marks, []cluster.Node{{Addresses: []netip.Addr{nodePort.Addr()}}}, buried)
 }
 
 func flow(protocol record.Protocol, member netip.AddrPort, mark uint32) Flow {
@@ -61,8 +63,23 @@ func hop(to, pod netip.AddrPort) Flow {
 	return Flow{Protocol: record.TCP, Client: nodePort.Addr(), Listener: to, Member: pod}
 }
 
+// relaying makes the listener a TCP one that relays to a node, which is out for the reason given.
+func relaying(out string) edit {
+	return func(_ *plan.Service, l *plan.Listener) {
+		l.Protocol, l.Roster = record.TCP, []report.Member{{Kind: report.RelayMember, Node: "b", Out: out}}
+	}
+}
+
+const nodeDead = "its node does not answer"
+
+func closed(mark uint32) Flow {
+	f := flow(record.TCP, podA, mark)
+	f.Closed = true
+	return f
+}
+
 func TestStale(t *testing.T) {
-	plain, nothing := policyOf(unchanged), NewPolicy(plan.Plan{}, marks, map[netip.Addr]bool{podA.Addr(): true})
+	plain, nothing := policyOf(unchanged), NewPolicy(plan.Plan{}, marks, nil, map[netip.Addr]bool{podA.Addr(): true})
 	moved := policyOf(func(_ *plan.Service, l *plan.Listener) { l.Port++ })
 	for name, test := range map[string]struct {
 		policy Policy
@@ -83,9 +100,14 @@ func TestStale(t *testing.T) {
 		"TCP that another holder has reset": {plain.Severing(map[netip.Addr]bool{dns.Addr(): true}), flow(record.TCP, podB, outside), true},
 		"a pod's TCP to that VIP":           {plain.Severing(map[netip.Addr]bool{dns.Addr(): true}), flow(record.TCP, podB, inside), false},
 		"TCP to a dead member":              {policyOf(unchanged, podB), flow(record.TCP, podB, outside), true},
+		"closed, where a node is lost":      {policyOf(relaying(nodeDead)), closed(outside), true},
+		"the same, from a pod":              {policyOf(relaying(nodeDead)), closed(inside), false},
+		"a handshake there":                 {policyOf(relaying(nodeDead)), flow(record.TCP, podA, outside), false},
+		"closed, where none is":             {policyOf(relaying("")), closed(outside), false},
 		"a hop to a live pod":               {policyOf(unchanged, podB), hop(ownNodePort, podA), false},
 		"a hop to a dead pod":               {policyOf(unchanged, podB), hop(ownNodePort, podB), true},
-		"a hop from a dead holder":          {policyOf(unchanged, nodePort), hop(ownNodePort, podA), true},
+		"a hop from a dead holder":          {policyOf(unchanged, nodePort), hop(ownNodePort, podA), false},
+		"a client's own call of a NodePort": {policyOf(unchanged, podB), Flow{Client: netip.MustParseAddr("198.51.100.7"), Listener: ownNodePort, Member: podB}, false},
 		"another Service's NodePort":        {policyOf(unchanged, podB), hop(netip.AddrPortFrom(ownNodePort.Addr(), 30080), podB), false},
 		"another's TCP to a dead pod":       {nothing, flow(record.TCP, podA, outside), false},
 		"TCP to a removed VIP":              {nothing.After(plain), flow(record.TCP, podB, outside), true},
@@ -101,7 +123,7 @@ func TestStale(t *testing.T) {
 }
 
 func TestOnlyATighterPolicyCallsForASweep(t *testing.T) {
-	plain, nothing := policyOf(unchanged), NewPolicy(plan.Plan{}, marks, nil)
+	plain, nothing := policyOf(unchanged), NewPolicy(plan.Plan{}, marks, nil, nil)
 	pods := func(all ...netip.AddrPort) Policy {
 		return policyOf(func(_ *plan.Service, l *plan.Listener) { l.Inside = all })
 	}
@@ -120,6 +142,8 @@ func TestOnlyATighterPolicyCallsForASweep(t *testing.T) {
 		"a new TCP listener": {nothing, tcp, false},
 		"UDP is removed":     {plain, tcp, true},
 		"a VIP is removed":   {tcp, nothing, true},
+		"a relay is lost":    {policyOf(relaying("")), policyOf(relaying(nodeDead)), true},
+		"it stays lost":      {policyOf(relaying(nodeDead)), policyOf(relaying(nodeDead)), false},
 		"a death":            {plain, policyOf(unchanged, podB), true},
 		"a revival":          {policyOf(unchanged, podB), plain, false},
 	} {

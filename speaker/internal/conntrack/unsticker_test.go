@@ -31,18 +31,19 @@ func TestWhichChangesStrandFlows(t *testing.T) {
 		"a pod more":                     {plain, twoPods, false},
 		"a pod less, behind a NodePort":  {twoPods, plain, true},
 		"a NodePort less":                {plain, tcpPlan(func(_ *plan.Service, l *plan.Listener) { l.Outside = nil }), true},
+		"the own share goes":             {tcpPlan(func(_ *plan.Service, l *plan.Listener) { l.OwnShare = true }), plain, true},
 		"a new listener":                 {plan.Plan{}, plain, true},
 		"a new UDP listener":             {plan.Plan{}, planOf(unchanged), false},
 		"a listener of a service proxy":  {plan.Plan{}, tcpPlan(func(s *plan.Service, _ *plan.Listener) { s.Proxied = true }), false},
 		"a listener that has gone whole": {plain, plan.Plan{}, false},
 	} {
-		if got := strands(tcpListeners(test.was), tcpListeners(test.now)); got != test.want {
-			t.Errorf("%s: strands is %t", name, got)
+		if got := slices.Contains(stranded(tcpListeners(test.was), tcpListeners(test.now)), dns); got != test.want {
+			t.Errorf("%s: stranded is %t", name, got)
 		}
 	}
 }
 
-// table is a kernel's unanswered flows.
+// table is a kernel's flows.
 type table struct {
 	sync.Mutex
 	flows   []Flow
@@ -50,15 +51,14 @@ type table struct {
 	failure error
 }
 
-func (k *table) sweep(visit func(Flow) bool) (int, error) {
+func (k *table) sweep(visit func(Flow) bool) error {
 	k.Lock()
 	defer k.Unlock()
 	if k.looks++; k.failure != nil {
-		return 0, k.failure
+		return k.failure
 	}
-	before := len(k.flows)
 	k.flows = slices.DeleteFunc(k.flows, visit)
-	return before - len(k.flows), nil
+	return nil
 }
 
 func (k *table) with(do func()) {
@@ -85,29 +85,62 @@ func (k *table) hasAfter(t *testing.T, d time.Duration, want ...uint32) {
 
 func syn(id uint32) Flow { return Flow{ID: id, Protocol: record.TCP, Listener: dns, Member: nodePort} }
 
-func unsticking(t *testing.T, k *table) {
+func unsticking(t *testing.T, k *table) *Unsticker {
 	u := NewUnsticker(k.sweep)
 	u.Follow(tcpPlan(unchanged))
 	go u.Run(t.Context())
+	return u
 }
 
 func TestOnlyOurFlowsThatStaySilentGo(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		k := &table{flows: []Flow{syn(1), {ID: 2, Protocol: record.UDP, Listener: dns}, {ID: 3, Protocol: record.TCP, Listener: nodePort}}}
-		k.flows = append(k.flows, Flow{ID: 5, Protocol: record.TCP, Listener: ownNodePort})
+		k := &table{flows: []Flow{
+			syn(1), syn(2),
+			{ID: 3, Protocol: record.UDP, Listener: dns},
+			{ID: 4, Protocol: record.TCP, Listener: nodePort},
+			{ID: 5, Protocol: record.TCP, Listener: ownNodePort},
+		}}
 		unsticking(t, k)
-		k.hasAfter(t, answerWithin/2, 1, 2, 3, 5)
-		k.with(func() { k.flows = append(k.flows, syn(4)) })
-		k.hasAfter(t, answerWithin, 2, 3, 4)
-		k.hasAfter(t, lookAgainAfter, 2, 3)
+		k.hasAfter(t, answerWithin/2, 1, 2, 3, 4, 5)
+		k.with(func() {
+			k.flows = append(k.flows, syn(6))
+			k.flows[1].Answered = true
+		})
+		k.hasAfter(t, answerWithin, 2, 3, 4, 6)
+		k.hasAfter(t, lookAgainAfter+answerWithin, 2, 3, 4)
+	})
+}
 
-		k.with(func() { k.looks = 0 })
-		time.Sleep(time.Hour)
+func TestLooksGoOnWhileTheyFindSomethingAndThenEnd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k, round := &table{}, lookAgainAfter+answerWithin
+		unsticking(t, k)
+		k.hasAfter(t, time.Second)
+		for id := range uint32(watchAtMost/round + 1) {
+			k.with(func() { k.flows = append(k.flows, syn(id)) })
+			k.hasAfter(t, round)
+		}
+		k.with(func() { k.flows, k.looks = append(k.flows, syn(99)), 0 })
+		k.hasAfter(t, time.Hour, 99)
 		k.with(func() {
 			if k.looks > 0 {
 				t.Errorf("%d looks with no change", k.looks)
 			}
 		})
+	})
+}
+
+func TestAnotherListenersChangeDeletesNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := &table{}
+		u := unsticking(t, k)
+		k.hasAfter(t, time.Minute)
+		other := tcpPlan(func(_ *plan.Service, l *plan.Listener) { l.Port, l.NodePort = 80, 0 })
+		k.with(func() {
+			k.flows = []Flow{syn(1), {ID: 2, Protocol: record.TCP, Listener: netip.AddrPortFrom(dns.Addr(), 80)}}
+		})
+		u.Follow(plan.Plan{Balancers: slices.Concat(tcpPlan(unchanged).Balancers, other.Balancers)})
+		k.hasAfter(t, time.Minute, 1)
 	})
 }
 

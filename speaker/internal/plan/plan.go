@@ -161,6 +161,19 @@ func (l Listener) Members() []report.Member {
 	return members
 }
 
+// Lost returns the nodes that flows were relayed to, and that no longer answer; nil if none.
+func (l Listener) Lost() (nodes map[string]bool) {
+	for _, m := range l.Roster {
+		if m.Kind == report.RelayMember && (m.Out == outDead || m.Out == outCutOff) {
+			if nodes == nil {
+				nodes = map[string]bool{}
+			}
+			nodes[m.Node] = true
+		}
+	}
+	return nodes
+}
+
 // Up counts the members that take new traffic.
 func (l Listener) Up() int {
 	up := 0
