@@ -185,6 +185,7 @@ func TestDirectKeepsConnections(t *testing.T) {
 		}
 	})
 	row("a member is cut off from the VLAN", func(f *fixture) {
+		f.reusePorts()
 		f.must(f.AwaitCalm(f.ctx))
 		member := f.third(f.pair(vip))
 		f.reaches(vip, "n1", "n2", "n3")
@@ -192,9 +193,11 @@ func TestDirectKeepsConnections(t *testing.T) {
 		f.recovers(traffic, member, f.cut(member, lab.Public))
 	})
 	row("scaling back, and a holder with no pod", func(f *fixture) {
+		f.reusePorts()
 		f.reaches(vip, "n1", "n2", "n3")
 		holder, standby := f.pair(vip)
 		traffic := f.traffic(load)
+		f.reusePorts()
 		f.must(f.Scale(f.ctx, app, map[string]int32{holder.Name: 0}))
 		f.await("the pod's connections to end with it", func() error {
 			if broken := traffic.SoFar().Open; len(broken) == 0 {
@@ -219,6 +222,7 @@ func TestDirectKeepsConnections(t *testing.T) {
 		f.breaksOnly(traffic, "no node")
 	})
 	row("switched off and on", func(f *fixture) {
+		f.reusePorts()
 		f.must(f.AwaitCalm(f.ctx))
 		f.must(f.Scale(f.ctx, app, f.Everywhere(1)))
 		f.reaches(vip, "n1", "n2", "n3")

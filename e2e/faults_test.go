@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -49,12 +50,16 @@ func (f *fixture) powerOff(node lab.Node) time.Time {
 	return at
 }
 
-// reusePorts leaves the client few ports until the test ends, so that its connections meet
-// whatever earlier ones have left in the nodes' conntrack tables.
+var portBlocks atomic.Int32
+
+// reusePorts leaves the client 1,000 ports until the test ends, so that its connections meet
+// whatever earlier ones have left in the nodes' conntrack tables. Each call takes other ports. A
+// test calls it again after it has opened connections that a pod may reset, since netfilter keeps
+// their ports bound to the old member for 10 s.
 func (f *fixture) reusePorts() {
 	const setting = "/proc/sys/net/ipv4/ip_local_port_range"
-	usual := strings.TrimSpace(f.run(f.Client, "cat", setting))
-	f.configureHost(f.Client, "echo 20000 20999 > "+setting, "echo "+usual+" > "+setting)
+	usual, first := strings.TrimSpace(f.run(f.Client, "cat", setting)), 10_000+portBlocks.Add(1)%50*1000
+	f.configureHost(f.Client, fmt.Sprintf("echo %d %d > %s", first, first+999, setting), "echo "+usual+" > "+setting)
 }
 
 // patient starts a Load whose new connections wait for as long as anything may take.
@@ -141,14 +146,16 @@ func (f *fixture) comesBack(vip netip.Addr, holder lab.Node, revive func() error
 
 func TestNodeFaults(t *testing.T) {
 	f := disruptive(t)
-	f.reusePorts()
 	vip := f.expose(f.app("web"), "web")
 	row := func(name string, test func(f *fixture, traffic *rig.Traffic, holder, standby lab.Node)) {
 		t.Run(name, func(t *testing.T) {
 			f := f.in(t)
 			f.must(f.AwaitCalm(f.ctx))
 			holder, standby := f.pair(vip)
-			test(f, f.patient(f.Steady(vip)), holder, standby)
+			f.reusePorts()
+			traffic := f.patient(f.Steady(vip))
+			f.reusePorts()
+			test(f, traffic, holder, standby)
 		})
 	}
 

@@ -111,16 +111,33 @@ func (h Host) DialContext(ctx context.Context, network, address string) (net.Con
 		}
 	}()
 	// Only the socket's creation needs the namespace. Leaving then spares a thread for each unanswered SYN.
-	dialer.Control = func(string, string, syscall.RawConn) error {
+	twin := -1
+	dialer.Control = func(_, _ string, raw syscall.RawConn) error {
 		if !inside {
 			// The dialer retries on a new socket when it finds no free port; that socket is not in the lab.
 			return syscall.EADDRNOTAVAIL
 		}
 		inside = false
 		leave()
-		return nil
+		return raw.Control(func(fd uintptr) { twin, _ = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
 	}
-	return dialer.DialContext(ctx, network, address)
+	conn, err := dialer.DialContext(ctx, network, address)
+	// The dialer's error lacks the source port, by which a failure is found in conntrack.
+	if failure, ok := errors.AsType[*net.OpError](err); ok {
+		failure.Source = localAddress(twin)
+	}
+	_ = unix.Close(twin)
+	return conn, err
+}
+
+func localAddress(socket int) net.Addr {
+	switch name, _ := unix.Getsockname(socket); name := name.(type) {
+	case *unix.SockaddrInet4:
+		return &net.TCPAddr{IP: name.Addr[:], Port: name.Port}
+	case *unix.SockaddrInet6:
+		return &net.TCPAddr{IP: name.Addr[:], Port: name.Port}
+	}
+	return nil
 }
 
 // enter moves the calling goroutine into the host's network until it calls leave.

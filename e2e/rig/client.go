@@ -80,7 +80,7 @@ func openWithin(ctx context.Context, timeout time.Duration, from lab.Host, netwo
 			repeated = err != nil || info.Total_retrans > 0
 		})
 		if repeated {
-			err = ErrSecondSYN
+			err = fmt.Errorf("from %s, %w", conn.LocalAddr(), ErrSecondSYN)
 		}
 	}
 	if err != nil {
