@@ -37,27 +37,32 @@ type udpListener struct {
 
 // NewPolicy returns the Policy of a plan; dead has the addresses of dead nodes and their pods.
 func NewPolicy(p plan.Plan, marks rules.Marks, nodes []cluster.Node, dead map[netip.Addr]bool) Policy {
-	policy := Policy{marks: marks, vips: map[netip.Addr]bool{}, udp: map[netip.AddrPort]udpListener{}, dead: dead}
-	policy.nodePorts, policy.nodes = map[netip.AddrPort]bool{}, nodes
-	policy.orphaned = map[netip.AddrPort]map[string]bool{}
+	policy := Policy{
+		marks: marks, nodes: nodes, dead: dead, vips: map[netip.Addr]bool{}, udp: map[netip.AddrPort]udpListener{},
+		nodePorts: map[netip.AddrPort]bool{}, orphaned: map[netip.AddrPort]map[string]bool{},
+	}
 	for _, b := range p.Balancers {
 		policy.vips[b.VIP] = true
 		for _, s := range b.Services {
+			if s.Proxied {
+				continue
+			}
 			for _, l := range s.Listeners {
-				if l.NodePort != 0 && !s.Proxied {
+				if l.NodePort != 0 {
 					policy.nodePorts[netip.AddrPortFrom(b.Self, l.NodePort)] = true
 				}
-				if lost := l.Lost(); l.Protocol == record.TCP && lost != nil {
-					policy.orphaned[netip.AddrPortFrom(b.VIP, l.Port)] = lost
+				switch key := netip.AddrPortFrom(b.VIP, l.Port); l.Protocol {
+				case record.TCP:
+					if lost := l.Lost(); lost != nil {
+						policy.orphaned[key] = lost
+					}
+				case record.UDP:
+					listener := udpListener{inside: l.Inside, outside: l.Outside, restricted: s.Restricted, sources: s.Sources}
+					if l.OwnShare {
+						listener.outside = slices.Concat(l.Outside, l.Inside)
+					}
+					policy.udp[key] = listener
 				}
-				if l.Protocol != record.UDP || s.Proxied {
-					continue
-				}
-				listener := udpListener{inside: l.Inside, outside: l.Outside, restricted: s.Restricted, sources: s.Sources}
-				if l.OwnShare {
-					listener.outside = slices.Concat(l.Outside, l.Inside)
-				}
-				policy.udp[netip.AddrPortFrom(b.VIP, l.Port)] = listener
 			}
 		}
 	}
