@@ -107,7 +107,7 @@ func TestMovesAndDrains(t *testing.T) {
 func (f *fixture) moveTo(vip netip.Addr, node lab.Node) {
 	f.t.Helper()
 	for moves := 0; f.holder(vip).Name != node.Name; moves++ {
-		if moves == 30 {
+		if moves == 17 {
 			f.t.Fatalf("the VIP never came to %s", node.Name)
 		}
 		f.move(vip)

@@ -110,8 +110,8 @@ func (h Host) DialContext(ctx context.Context, network, address string) (net.Con
 			leave()
 		}
 	}()
+	twin := -1 // keeps the socket once the dialer has closed its own descriptor
 	// Only the socket's creation needs the namespace. Leaving then spares a thread for each unanswered SYN.
-	twin := -1
 	dialer.Control = func(_, _ string, raw syscall.RawConn) error {
 		if !inside {
 			// The dialer retries on a new socket when it finds no free port; that socket is not in the lab.
